@@ -1,0 +1,3 @@
+from mlx_assay.cli import main
+
+main()

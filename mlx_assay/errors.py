@@ -1,0 +1,9 @@
+"""The errors that reach users as one short message, with no traceback."""
+
+
+class InputError(Exception):
+    """Bad input. The message gives the cause and the way out; the command exits with status 2."""
+
+
+class CheckFailed(Exception):
+    """A model did not pass a check. The command exits with status 1."""

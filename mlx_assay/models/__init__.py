@@ -1,0 +1,1 @@
+"""MLX models: the families that we run exactly, and the stock definitions for all others."""

@@ -1,0 +1,1 @@
+"""The families that we define ourselves. Each module here exports a `FAMILY`."""

@@ -1,0 +1,71 @@
+"""A Family holds all that is particular to an architecture."""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import mlx.nn as nn
+
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.errors import InputError
+from mlx_assay.models import families
+from mlx_assay.models.config import portable_config
+
+Role = Literal["tower", "projector", "router", "expert", "attention", "embedding", "head", "other"]
+
+# The first match wins, so that a tower's attention counts as tower.
+_ROLE_PATTERNS: dict[Role, str] = {
+    "projector": r"(^|\.)(img_projection|multi_modal_projector|mm_projector|connector|merger)(\.|$)",
+    "tower": r"(^|\.)(vision_\w+|visual|audio_tower)(\.|$)",
+    "router": r"(^|\.)(router(\.|$)|(gate|gate\.wg|shared_expert_gate)$)",
+    "expert": r"(^|\.)(switch_mlp|switch_glu|experts)(\.|$)",
+    "attention": r"(^|\.)\w*(attn|attention)(\.|$)",
+    "embedding": r"(^|\.)(\w*embed\w*|wte|wpe)$",
+    "head": r"(^|\.)lm_head(\.|$)",
+}
+
+
+def role_by_name(path: str) -> Role:
+    return next((role for role, pattern in _ROLE_PATTERNS.items() if re.search(pattern, path)), "other")
+
+
+@dataclass(frozen=True)
+class Family:
+    model_types: tuple[str, ...]
+    build: Callable[[Config], nn.Module]
+    """The MLX model for a folder's config, with its weights not yet evaluated.
+
+    It follows mlx-lm's conventions: `sanitize(weights)` maps a source's tensors to its own, and
+    `quant_predicate` and `cast_predicate` are honoured where it has them.
+    """
+    translate_config: Callable[[Checkpoint], Config] = portable_config
+    """The config that the folder gets, before quantization and dtype are added."""
+    role: Callable[[str], Role] = role_by_name
+    """What the module at a path does."""
+    reference: Callable[[Checkpoint], Any] | None = None
+    """The PyTorch model without its weights, where transformers' own is absent or wrong."""
+    runtime: Literal["mlx-lm", "mlx-vlm"] | None = "mlx-lm"
+    """The stock package that opens the folder."""
+
+
+@cache
+def own_families() -> dict[str, Family]:
+    found = [
+        importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
+        for module in pkgutil.iter_modules(families.__path__)
+    ]
+    return {model_type: family for family in found for model_type in family.model_types}
+
+
+def family_for(config: Config) -> Family:
+    """Our own family for a config if we have one, and otherwise a stock definition."""
+    from mlx_assay.models.stock import stock_family
+
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise InputError("config.json has no model_type. Add the one that the model's page gives.")
+    return own_families().get(model_type) or stock_family(config)

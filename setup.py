@@ -1,0 +1,16 @@
+import sys
+
+from setuptools import Extension, setup
+
+extensions = [
+    Extension(
+        "mlx_assay.quantize._affine",
+        ["mlx_assay/quantize/_affine.c"],
+        # A fused multiply-add rounds once where mx.quantize rounds twice.
+        extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"],
+    )
+]
+if sys.platform == "linux":
+    extensions.append(Extension("mlx_assay._cblas", ["mlx_assay/_cblas.c"], libraries=["dl"]))
+
+setup(ext_modules=extensions)
