@@ -1,1 +1,39 @@
 """Source to Plan to folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx_assay.convert.folder import write_folder
+from mlx_assay.convert.job import plan_job
+from mlx_assay.convert.options import Options
+from mlx_assay.progress import notice
+
+__all__ = ["Conversion", "convert"]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    folder: Path
+    bytes: int
+    """Of the weight files."""
+    bits_per_weight: float
+    files: dict[str, str]
+    """The sha256 of each file, by name."""
+    notes: tuple[str, ...]
+
+
+def convert(
+    source: str | Path, output: str | Path, *, revision: str | None = None, **options: Any
+) -> Conversion:
+    """Write the MLX folder `output` from a Hub id or a folder. `mlx_assay.verify.verify` checks it.
+
+    The options are the command's flags: `bits=4`, `group_size=32`, `rules=["*down_proj=6"]` and so on.
+    """
+    folder = Path(output).expanduser()
+    job = plan_job(source, revision, Options(**options))
+    for note in job.plan.notes:
+        notice(f"Note: {note}")
+    record = write_folder(job, folder)
+    size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+    return Conversion(folder, size, job.plan.bits_per_weight, record.files, job.plan.notes)

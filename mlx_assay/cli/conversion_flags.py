@@ -1,0 +1,73 @@
+"""The flags that `convert` and `inspect` share. mlx_lm.convert's spellings work too."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from mlx_assay.errors import InputError
+
+
+def _choice(*names: str) -> click.Choice:
+    return click.Choice(names, case_sensitive=False)
+
+
+_FLAGS = [
+    click.argument("source", required=False),
+    click.option("--hf-path", "--model", "named_source", hidden=True),
+    click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub repo."),
+    click.option("--dtype", type=_choice("bfloat16", "float16", "float32"), help="Default: the source's."),
+    click.option("--bits", "--q-bits", "bits", type=int, metavar="N", help="2, 3, 4, 5, 6 or 8."),
+    click.option("-q", "--quantize", is_flag=True, help="4 bits, unless another flag sets the size."),
+    click.option("--group-size", "--q-group-size", "group_size", type=int, help="32, 64 (default) or 128."),
+    click.option(
+        "--mode", "--q-mode", "mode", type=_choice("affine", "mxfp4", "mxfp8", "nvfp4"), default="affine"
+    ),
+    click.option(
+        "--method",
+        type=_choice("rtn", "calibrated"),
+        default="rtn",
+        help="rtn (default) takes seconds; calibrated takes minutes and loses far less.",
+    ),
+    click.option("--calibration", metavar="FILE", help="Text or JSONL to calibrate on, in place of ours."),
+    click.option(
+        "--bpw", type=float, metavar="X", help="Choose the widths that lose least in X bits a weight."
+    ),
+    click.option("--max-size", metavar="SIZE", help="The same, within a size such as 2GB."),
+    click.option("--experts-only", is_flag=True, help="Quantize a mixture's experts and nothing else."),
+    click.option(
+        "--rule",
+        "rules",
+        multiple=True,
+        metavar="GLOB=WIDTH",
+        help="BITS, BITS/GROUP or float for the modules that match. The last match wins.",
+    ),
+    click.option(
+        "--quant-predicate",
+        "preset",
+        type=_choice("mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"),
+        help="One of mlx-lm's mixed presets.",
+    ),
+    click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized source."),
+    click.option("--cap-context", is_flag=True, help="Keep LongRoPE's short context, where mlx-lm is exact."),
+    click.option("--adapter", metavar="DIR", help="Merge this LoRA adapter first."),
+    click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run."),
+]
+
+
+def conversion_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command
+
+
+def source_and_options(
+    source: str | None, named_source: str | None, quantize: bool, **options: Any
+) -> tuple[str, dict[str, Any]]:
+    given = [name for name in (source, named_source) if name]
+    if len(given) != 1:
+        raise InputError("Give one source: a Hub id or a folder.")
+    sized = any(options[key] is not None for key in ("bits", "bpw", "max_size", "preset"))
+    if quantize and not sized and options["mode"] == "affine":
+        options["bits"] = 4
+    return given[0], options

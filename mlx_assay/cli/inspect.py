@@ -1,0 +1,43 @@
+from typing import Any
+
+import click
+
+from mlx_assay.cli.conversion_flags import conversion_flags, source_and_options
+from mlx_assay.cli.output import json_option, print_json, print_table, print_text
+from mlx_assay.progress import format_bytes
+
+EXAMPLES = """\b
+Examples:
+  mlx-assay inspect microsoft/Phi-3.5-MoE-instruct --bits 4 --experts-only
+  mlx-assay inspect ./model --bits 3 --rule 'attention=6' --json"""
+
+
+@click.command("inspect", epilog=EXAMPLES)
+@conversion_flags
+@json_option
+def command(as_json: bool, revision: str | None, **flags: Any) -> None:
+    """Show what `convert` would write, without downloading the weights."""
+    source, options = source_and_options(**flags)
+    from mlx_assay.convert.job import plan_job
+    from mlx_assay.convert.options import Options
+    from mlx_assay.convert.summary import summarize
+
+    plan = summarize(plan_job(source, revision, Options(**options)))
+    if as_json:
+        print_json(plan)
+        return
+    print_text(f"{source}: {plan['model_type']}, {plan['parameters']:,} parameters\n")
+    print_table(
+        ("Module", "Count", "Width", "Size"),
+        (
+            (row["module"], str(row["count"]), row["width"], format_bytes(row["bytes"]))
+            for row in plan["modules"]
+        ),
+    )
+    print_text(f"\nOutput: {format_bytes(plan['bytes'])}, {plan['bits_per_weight']:.2f} bits a weight")
+    print_text(
+        f"Memory to run it: about {format_bytes(plan['memory_bytes'])} at {plan['context_tokens']:,} tokens "
+        f"({format_bytes(plan['cache_bytes_per_token'])} of cache a token)"
+    )
+    for note in plan["notes"]:
+        print_text(f"Note: {note}")

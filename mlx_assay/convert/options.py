@@ -1,0 +1,97 @@
+"""What a user can ask of a conversion, checked before any work starts."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.convert.rules import PRESETS, Rule, parse_rule
+from mlx_assay.errors import InputError
+from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
+
+METHODS = ("rtn", "calibrated")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """One field for each flag of `mlx-assay convert`."""
+
+    dtype: str | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str = "affine"
+    method: str = "rtn"
+    calibration: str | Path | None = None
+    bpw: float | None = None
+    max_size: int | str | None = None
+    """Bytes, or a size such as `2GB`."""
+    experts_only: bool = False
+    rules: tuple[str, ...] = ()
+    preset: str | None = None
+    dequantize: bool = False
+    cap_context: bool = False
+    adapter: str | Path | None = None
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rules", tuple(self.rules))
+        for flag, value, choices in (
+            ("--dtype", self.dtype, FLOAT_DTYPES),
+            ("--method", self.method, METHODS),
+            ("--quant-predicate", self.preset, PRESETS),
+        ):
+            if value is not None and value not in choices:
+                raise InputError(f"{flag} cannot be {value}. Choose {', '.join(choices)}.")
+        if sum(size is not None for size in (self.bits, self.bpw, self.max_bytes)) > 1:
+            raise InputError("--bits, --bpw and --max-size each set the size. Give only one of them.")
+        if self.bpw is not None and not 0 < self.bpw < math.inf:
+            raise InputError(f"--bpw cannot be {self.bpw}. Give the bits a weight, such as 4.5.")
+        if self.mode != "affine" and (self.has_budget or self.preset or self.method != "rtn"):
+            raise InputError("Budgets, presets and calibration work in affine mode only. Leave out --mode.")
+        if self.preset and self.has_budget:
+            raise InputError("A preset fixes the widths that a budget would choose. Give only one of them.")
+        if self.calibration is not None and self.method != "calibrated" and not self.has_budget:
+            raise InputError("--calibration has no effect here. Add --method calibrated.")
+        quantizes = [self.width, *(rule.width for rule in self.parsed_rules)]
+        if any(quantizes) and self.dequantize:
+            raise InputError("--dequantize writes floats, and the other options quantize. Choose one.")
+        if not any(quantizes) and (self.group_size is not None or self.method != "rtn"):
+            raise InputError("Nothing would be quantized. Add --bits, --bpw or --max-size.")
+        if self.experts_only and not self.width:
+            raise InputError("--experts-only needs a size for the experts. Add --bits, --bpw or --max-size.")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bpw is not None or self.max_size is not None
+
+    @property
+    def max_bytes(self) -> int | None:
+        return None if self.max_size is None else parse_size(self.max_size)
+
+    @property
+    def width(self) -> Width | None:
+        """The width of weights that nothing else decides. A budget or a preset starts from 4 bits."""
+        if self.bits is None and self.mode == "affine" and not (self.has_budget or self.preset):
+            return None
+        bits, group_size = FLOAT_MODES.get(self.mode, (4, DEFAULT_GROUP))
+        return Width(
+            bits if self.bits is None else self.bits,
+            group_size if self.group_size is None else self.group_size,
+            self.mode,
+        )
+
+    @property
+    def parsed_rules(self) -> list[Rule]:
+        group_size = self.group_size if self.mode == "affine" else None
+        return [parse_rule(rule, group_size or DEFAULT_GROUP) for rule in self.rules]
+
+
+def parse_size(size: int | str) -> int:
+    """`2GB`, `2 gb` and `2G` are 2·10⁹ bytes, as on the Hub; `2GiB` is 2³¹."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+    if match:
+        number, prefix, binary = match.groups()
+        if count := round(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")):
+            return count
+    raise InputError(f"{size!r} is not a size. Write it as 2GB, 1.5 GB or 750MB.")

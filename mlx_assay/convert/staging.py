@@ -1,0 +1,100 @@
+"""A folder is whole or absent: it is built beside its place, and renamed at the end."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_assay.errors import InputError
+from mlx_assay.progress import format_bytes, notice
+
+_FINDER_FILE = ".DS_Store"
+
+
+@dataclass(frozen=True)
+class Stage:
+    folder: Path
+    """Becomes the output."""
+    work: Path
+    """Survives a kill, and is deleted once the output exists."""
+
+    def require_space(self, total: int) -> None:
+        """Refuse unless the disk can hold `total` bytes, counting what an earlier run wrote."""
+        written = sum(file.stat().st_blocks * 512 for file in self.folder.iterdir())
+        free = shutil.disk_usage(self.folder).free
+        if total - written > free:
+            raise InputError(
+                f"The output needs {format_bytes(total - written)}, and {format_bytes(free)} are free. "
+                "Make room, or write to another disk with -o."
+            )
+
+
+def check_vacant(output: Path) -> None:
+    if output.exists() and not (output.is_dir() and all(e.name == _FINDER_FILE for e in output.iterdir())):
+        raise InputError(f"{output} already holds other files. Choose another folder with -o, or remove it.")
+    if output.is_mount():
+        raise InputError(f"{output} is a mount point, which cannot be replaced. Choose a folder inside it.")
+
+
+@contextmanager
+def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
+    """Build `output`. What a killed run left is kept only if it had the same fingerprint."""
+    output = output.resolve()
+    check_vacant(output)
+    root = output.with_name(f".{output.name}.partial")
+    stage = Stage(root / "folder", root / fingerprint)
+    with _locked(root, output):
+        resumed = stage.work.is_dir()
+        if resumed:
+            notice(f"Resuming the unfinished {output.name}")
+        else:
+            for leftover in root.iterdir():
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        stage.folder.mkdir(exist_ok=True)
+        stage.work.mkdir(exist_ok=True)
+        try:
+            yield stage
+            check_vacant(output)
+        except InputError:
+            if not resumed:
+                shutil.rmtree(root)
+            raise
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise InputError(
+                f"The disk filled up. Make room and run the same command to resume, or delete {root}."
+            ) from None
+        (output / _FINDER_FILE).unlink(missing_ok=True)
+        stage.folder.rename(output)
+        shutil.rmtree(root)
+
+
+def clear_leftovers(output: Path) -> None:
+    """Remove what a run left when it was killed just after its output appeared."""
+    shutil.rmtree(output.with_name(f".{output.name}.partial"), ignore_errors=True)
+
+
+@contextmanager
+def _locked(root: Path, output: Path) -> Iterator[None]:
+    """The lock is on the folder itself, so it leaves no file behind, and ends with its process."""
+    root.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The run that held the lock may have finished and removed the folder that we opened.
+            ours = os.path.samestat(os.fstat(descriptor), root.stat())
+        except (BlockingIOError, FileNotFoundError):
+            ours = False
+        if not ours:
+            raise InputError(
+                f"Another run is writing {output}. Wait for it, or choose another folder with -o."
+            )
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,33 @@
+"""Rewrite a transformers config so that stock MLX runtimes read it as transformers does."""
+
+import copy
+
+from mlx_assay.checkpoint import Checkpoint, Config
+
+
+def portable_config(checkpoint: Checkpoint) -> Config:
+    config = copy.deepcopy(checkpoint.config)
+    config.pop("_name_or_path", None)
+    for section in (config, config.get("text_config")):
+        if isinstance(section, dict):
+            _spell_out_rope(section)
+    # mlx-lm and transformers default differently, and the tensors tell which holds.
+    has_head = any(name.endswith(("lm_head.weight", "embed_out.weight")) for name in checkpoint.tensors)
+    config.setdefault("tie_word_embeddings", not has_head)
+    return config
+
+
+def _spell_out_rope(config: Config) -> None:
+    """transformers 5 writes `rope_parameters`, which most of mlx-lm ignores. Write the older keys too."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(rope, dict):
+        return
+    if isinstance(local := rope.get("sliding_attention"), dict) and "rope_theta" in local:
+        config["rope_local_base_freq"] = local["rope_theta"]
+    scaling = dict(rope.get("full_attention") or rope)
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if scaling.get(key) is not None:
+            config[key] = scaling.pop(key)
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    if kind != "default":
+        config["rope_scaling"] = scaling | {"type": kind, "rope_type": kind}
