@@ -11,3 +11,4 @@ os.environ["HF_HOME"] = f"{_caches.name}/huggingface"
 os.environ["XDG_CACHE_HOME"] = _caches.name
 
 import mlx_assay  # noqa: E402, F401  (before mlx.core, for the tuned BLAS)
+from tests.hub import hub  # noqa: E402, F401

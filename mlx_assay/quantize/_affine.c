@@ -33,11 +33,9 @@ INLINE float as_float(uint32_t bits) {
 INLINE float widen(int32_t bits, int dtype) {
     if (dtype == FLOAT32) return as_float(bits);
     if (dtype == BFLOAT16) return as_float((uint32_t)bits << 16);
-    uint32_t magnitude = bits & 0x7fff;
-    float normal = as_float((magnitude << 13) + (112u << 23));
-    float subnormal = (float)(int32_t)magnitude * 0x1p-24f;
-    float value = magnitude < 0x400 ? subnormal : normal;
-    return bits & 0x8000 ? -value : value;
+    int32_t magnitude = bits & 0x7fff;
+    float normal = as_float((magnitude << 13) + (112 << 23)), subnormal = magnitude * 0x1p-24f;
+    return copysignf(magnitude < 0x400 ? subnormal : normal, as_float((uint32_t)bits << 16));
 }
 
 /* Flipping a negative float's magnitude makes integer order agree with float order. It is its own inverse. */
@@ -66,24 +64,33 @@ INLINE void find_range(const char *weights, int dtype, int group_size, int32_t *
     }
 }
 
-/* Codes fill a little-endian bit stream, so eight of them make `bits` bytes. */
-INLINE void pack(const uint8_t *restrict codes, int count, int bits, uint8_t *restrict packed) {
-    if (bits == 8) {
-        memcpy(packed, codes, count);
-    } else if (bits == 4) {
-        for (int i = 0; i < count / 2; i++) packed[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+/* Adding 1.5 * 2^23 rounds a float to the nearest even integer and leaves it in the low bits. The sum's bits
+ * rise with its value, so they can be clamped as integers. */
+INLINE int32_t nearest_code(float weight, float scale, float bias, int32_t top_code) {
+    const int32_t zero = 0x4b400000;
+    float shifted = (weight - bias) / scale + 0x1.8p23f;
+    int32_t code;
+    memcpy(&code, &shifted, sizeof code);
+    code = code > zero ? code : zero;
+    return (code < zero + top_code ? code : zero + top_code) - zero;
+}
+
+/* Codes fill a little-endian bit stream, so four pairs of them make `bits` bytes. */
+INLINE void pack(const int32_t *restrict pairs, int count, int bits, uint8_t *restrict packed) {
+    if (bits == 4) {
+        for (int i = 0; i < count; i++) packed[i] = pairs[i];
+    } else if (bits == 8) {
+        for (int i = 0; i < count; i++) ((half_bits *)packed)[i] = pairs[i];
     } else {
         uint64_t words[BLOCK / 8];
         uint8_t bytes[BLOCK + 8];
-        memcpy(words, codes, count);
-        for (int i = 0; i < count / 8; i++) {
-            uint64_t word = words[i];
-            word = (word & 0x00ff00ff00ff00ff) | (word & 0xff00ff00ff00ff00) >> (8 - bits);
-            word = (word & 0x0000ffff0000ffff) | (word & 0xffff0000ffff0000) >> (16 - 2 * bits);
-            words[i] = (word & 0xffffffff) | (word >> 32) << (4 * bits);
+        for (int i = 0; i < count; i++) ((half_bits *)words)[i] = pairs[i];
+        for (int i = 0; i < count / 4; i++) {
+            uint64_t fours = (words[i] & 0x0000ffff0000ffff) | (words[i] & 0xffff0000ffff0000) >> (16 - 2 * bits);
+            words[i] = (fours & 0xffffffff) | (fours >> 32) << 4 * bits;
         }
-        for (int i = 0; i < count / 8; i++) memcpy(bytes + i * bits, words + i, 8);
-        memcpy(packed, bytes, count / 8 * bits);
+        for (int i = 0; i < count / 4; i++) memcpy(bytes + i * bits, words + i, 8);
+        memcpy(packed, bytes, count / 4 * bits);
     }
 }
 
@@ -92,9 +99,8 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
                           uint8_t *restrict packed, float *restrict scales, float *restrict biases) {
     const int group_bytes = group_size * (dtype == FLOAT32 ? 4 : 2);
     const int32_t exponent = dtype == FLOAT32 ? 0x7f800000 : dtype == BFLOAT16 ? 0x7f80 : 0x7c00;
-    const float top_code = (1 << bits) - 1;
-    int32_t lows[MAX_GROUPS], highs[MAX_GROUPS], wide_codes[BLOCK];
-    uint8_t codes[BLOCK];
+    const int32_t top_code = (1 << bits) - 1;
+    int32_t lows[MAX_GROUPS], highs[MAX_GROUPS], pairs[BLOCK / 2];
     int finite = 1;
 
     for (int g = 0; g < groups; g++) find_range(weights + g * group_bytes, dtype, group_size, lows + g, highs + g);
@@ -115,18 +121,18 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
     }
 
     for (int g = 0; g < groups; g++) {
-        const char *group = weights + g * group_bytes;
+        const float_bits *words = (const float_bits *)(weights + g * group_bytes);
         const float scale = scales[g], bias = biases[g];
-        for (int i = 0; i < group_size; i++) {
-            int32_t raw = dtype == FLOAT32 ? ((const float_bits *)group)[i] : ((const half_bits *)group)[i];
-            float code = rintf((widen(raw, dtype) - bias) / scale);
-            code = code > 0 ? code : 0;
-            code = code < top_code ? code : top_code;
-            wide_codes[g * group_size + i] = (int32_t)code;
+#pragma GCC unroll 1
+        for (int i = 0; i < group_size / 2; i++) {
+            /* One word holds two 16-bit weights, and shifts part them with no shuffle. */
+            float even = widen(dtype == FLOAT32 ? words[2 * i] : words[i], dtype);
+            float odd = widen(dtype == FLOAT32 ? words[2 * i + 1] : words[i] >> 16, dtype);
+            pairs[g * (group_size / 2) + i] =
+                nearest_code(even, scale, bias, top_code) | nearest_code(odd, scale, bias, top_code) << bits;
         }
     }
-    for (int i = 0; i < groups * group_size; i++) codes[i] = wide_codes[i];
-    pack(codes, groups * group_size, bits, packed);
+    pack(pairs, groups * group_size / 2, bits, packed);
     return finite;
 }
 
