@@ -1,0 +1,269 @@
+"""Read a PEFT or an mlx-lm adapter into one form."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from mlx_assay.checkpoint.safetensors import read_header
+from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.tensor import LazyTensor
+from mlx_assay.checkpoint.text import Config, read_json
+from mlx_assay.errors import InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+MLX_WEIGHTS = "adapters.safetensors"
+PEFT_PREFIX = "base_model.model."
+
+# Under each of these PEFT computes something other than `W + scale · B A`.
+_OTHER_ARITHMETIC = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
+    *("trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+# The others (PiSSA, OLoRA, LoftQ and the like) change the base weights, and are trained on the result.
+_PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_PEFT_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+_MLX_PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A weight `[rows, columns]` gains `scale · left @ right`. A Linear's rows are its outputs."""
+
+    left: LazyTensor
+    """`[rows, rank]`"""
+    right: LazyTensor
+    """`[rank, columns]`"""
+    scale: float
+    magnitude: LazyTensor | None = None
+    """DoRA's length of each row of the result, `[rows]`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.left.shape[0], self.right.shape[1]
+
+    @property
+    def rank(self) -> int:
+        return self.right.shape[0]
+
+    def equals(self, other: "Update") -> bool:
+        pairs = ((self.left, other.left), (self.right, other.right))
+        same = all(np.array_equal(ours.read(), theirs.read()) for ours, theirs in pairs)
+        return same and self.scale == other.scale and not (self.magnitude or other.magnitude)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: Source
+    layout: Literal["peft", "mlx-lm"]
+    base: str | None
+    """The model that its config says it was trained on."""
+    updates: dict[str, Update]
+    """By module. Experts come one by one, as `experts.3.up_proj`, however they were stored."""
+    replacements: dict[str, LazyTensor]
+    """Whole tensors, by name: PEFT's `modules_to_save`, trained biases, or a full fine-tune."""
+    base_copies: dict[str, LazyTensor]
+    """Base tensors as they were in training, which PEFT saves for the embedding and the head."""
+
+
+def open_adapter(adapter: str | Path) -> Adapter:
+    """From a folder or a Hub id."""
+    return read_adapter(open_source(adapter))
+
+
+def read_adapter(source: Source) -> Adapter:
+    if ADAPTER_CONFIG not in source.files:
+        raise InputError(f"{source.id} has no {ADAPTER_CONFIG}. Give the folder of a PEFT or mlx-lm adapter.")
+    config = read_json(source.path(ADAPTER_CONFIG))
+    is_peft = "peft_type" in config or MLX_WEIGHTS not in source.files
+    weights = PEFT_WEIGHTS if is_peft else MLX_WEIGHTS
+    if weights not in source.files:
+        raise InputError(f"{source.id} has neither {PEFT_WEIGHTS} nor {MLX_WEIGHTS}. Download its weights.")
+    tensors, _ = read_header(source, weights)
+    if not tensors:
+        raise InputError(f"{weights} in {source.id} holds no tensor. Save the adapter again.")
+    return (_from_peft if is_peft else _from_mlx_lm)(source, config, tensors)
+
+
+def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:
+    _require_plain_lora(config)
+    tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}
+    modules, others = _by_module(tensors, _PEFT_PART)
+    updates: dict[str, Update] = {}
+    for module, parts in modules.items():
+        magnitude = parts.pop("magnitude_vector", None)
+        if bool(config.get("use_dora")) != bool(magnitude):
+            raise _damaged(module)
+        if any(part.startswith("embedding") for part in parts):
+            if magnitude:
+                raise InputError(
+                    f"DoRA on the embedding {module} is not supported. Merge it in PEFT, and convert that."
+                )
+            left, right = map(_transposed, _pair(module, parts, "embedding_A", "embedding_B"))
+        else:
+            left, right = _pair(module, parts, "B", "A")
+        if config.get("target_parameters") and re.search(r"\.experts(\.base_layer)*$", module):
+            updates.update(_fused_experts(config, module, left, right))
+            continue
+        rank, scale = _rank_and_scale(config, module)
+        updates[module] = _checked(module, Update(left, right, scale, magnitude), rank)
+    copies = {name: others.pop(name) for name in list(others) if name.endswith(".base_layer.weight")}
+    base = _text(config.get("base_model_name_or_path"))
+    return Adapter(source, "peft", base, updates, _unwrapped(others), _unwrapped(copies))
+
+
+def _require_plain_lora(config: Config) -> None:
+    way_out = "Merge it in PEFT, and convert the result."
+    if str(config.get("peft_type", "LORA")).upper() != "LORA":
+        raise InputError(f"This is a {config['peft_type']} adapter, and only LoRA is supported. {way_out}")
+    for key in _OTHER_ARITHMETIC:
+        if config.get(key):
+            raise InputError(f"The adapter uses {key}, which is not supported. {way_out}")
+    if (init := config.get("init_lora_weights")) not in _PLAIN_INITS:
+        raise InputError(
+            f"init_lora_weights={init} trains on changed base weights. "
+            "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
+        )
+
+
+def _rank_and_scale(config: Config, module: str) -> tuple[int, float]:
+    def setting(key: str, patterns: str) -> float:
+        try:
+            for pattern, value in (config.get(patterns) or {}).items():
+                if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                    return _number(value, patterns)
+        except (AttributeError, re.error):
+            raise InputError(f"{patterns} in {ADAPTER_CONFIG} must map patterns to numbers.") from None
+        return _number(config.get(key, 8), key)
+
+    rank, alpha = int(setting("r", "rank_pattern")), setting("lora_alpha", "alpha_pattern")
+    if rank < 1:
+        raise _damaged(module)
+    return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _fused_experts(
+    config: Config, module: str, left: LazyTensor, right: LazyTensor
+) -> Iterator[tuple[str, Update]]:
+    """PEFT's update of all experts at once: `left [rows, rank · experts]`, `right [experts · rank, columns]`.
+
+    It wraps the module once for each parameter, so the name says which only by its depth.
+    """
+    targets = str(config["target_parameters"])
+    outermost_first = [name for name in ("down_proj", "gate_up_proj") if name in targets]
+    depth, prefix = module.count(".base_layer"), module.replace(".base_layer", "")
+    if depth >= len(outermost_first):
+        raise InputError(f"target_parameters on {prefix} is not supported. Merge the adapter in PEFT.")
+    rank, scale = _rank_and_scale(config, f"{prefix}.{outermost_first[depth]}")
+    names = ("gate_proj", "up_proj") if outermost_first[depth] == "gate_up_proj" else ("down_proj",)
+    experts, rows = right.shape[0] // rank, left.shape[0] // len(names)
+    if not experts or left.shape[1] != experts * rank or right.shape[0] != experts * rank:
+        raise _damaged(module)
+    for expert in range(experts):
+        down = _part(right, np.s_[expert * rank : (expert + 1) * rank])
+        for index, name in enumerate(names):
+            up = _part(left, np.s_[index * rows : (index + 1) * rows, expert::experts])
+            yield f"{prefix}.{expert}.{name}", Update(up, down, scale)
+
+
+def _from_mlx_lm(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:
+    modules, others = _by_module(tensors, _MLX_PART)
+    settings = config.get("lora_parameters")
+    updates = {}
+    for module, parts in modules.items():
+        scale = _number(settings.get("scale") if isinstance(settings, dict) else None, "scale")
+        magnitude = parts.pop("m", None)
+        if any(len(part.shape) == 3 for part in parts.values()):
+            down, up = _pair(module, parts, "lora_a", "lora_b", axes=3)
+            if len({down.shape[0], up.shape[0]}) > 1 or magnitude:
+                raise _damaged(module)
+            for expert in range(down.shape[0]):
+                name = module.replace("switch_mlp", f"experts.{expert}")
+                updates[name] = _checked(module, Update(_part(up, expert), _part(down, expert), scale))
+            continue
+        left, right = _pair(module, parts, "lora_a", "lora_b")
+        if not is_embedding(module):
+            left, right = _transposed(right), _transposed(left)
+        updates[module] = _checked(module, Update(left, right, scale, magnitude))
+    return Adapter(source, "mlx-lm", _text(config.get("model")), updates, others, {})
+
+
+def is_embedding(module: str) -> bool:
+    """By its name. GPT-NeoX's `embed_out` is a head."""
+    return bool(re.search(r"(^|\.)(embed_(tokens|in)\w*|\w*embeddings?|wte|wpe)$", module))
+
+
+def _by_module(
+    tensors: dict[str, LazyTensor], part: re.Pattern
+) -> tuple[dict[str, dict[str, LazyTensor]], dict[str, LazyTensor]]:
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    others = {}
+    for name, tensor in tensors.items():
+        if match := part.fullmatch(name):
+            modules.setdefault(match[1], {})[match[2]] = _finite(name, tensor)
+        else:
+            others[name] = tensor
+    return modules, others
+
+
+def _pair(module: str, parts: dict[str, LazyTensor], *names: str, axes: int = 2) -> list[LazyTensor]:
+    if parts.keys() != set(names):
+        raise _damaged(module)
+    if any(len(part.shape) != axes for part in parts.values()):
+        raise InputError(f"The adapter's {module} is not a linear layer. Merge the adapter in PEFT.")
+    return [parts[name] for name in names]
+
+
+def _checked(module: str, update: Update, rank: int | None = None) -> Update:
+    ranks = {update.left.shape[1], update.rank, rank or update.rank}
+    if len(ranks) > 1 or (update.magnitude and update.magnitude.shape != update.shape[:1]):
+        raise _damaged(module)
+    return update
+
+
+def _damaged(module: str) -> InputError:
+    return InputError(f"The adapter's tensors for {module} do not fit {ADAPTER_CONFIG}. Save it again.")
+
+
+def _number(value: Any, key: str) -> float:
+    if type(value) not in (int, float) or not abs(value) < 1e12:
+        raise InputError(f"{key} in {ADAPTER_CONFIG} must be a number. Mend it, or save the adapter again.")
+    return value
+
+
+def _text(value: Any) -> str | None:
+    return value if value and isinstance(value, str) else None
+
+
+def _unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    return {re.sub(r"\.(base_layer|modules_to_save)(?=\.)", "", name): t for name, t in tensors.items()}
+
+
+def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
+    """As float32, and copied: a mapped array keeps a file descriptor open."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values = tensor.read_flat(start, stop).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise InputError(f"The adapter's {name} holds NaN or infinity. Use an earlier checkpoint of it.")
+        return values
+
+    return LazyTensor(tensor.shape, np.dtype("float32"), read)
+
+
+def _view(tensor: LazyTensor, view: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
+    shape = view(np.broadcast_to(0, tensor.shape)).shape
+    return LazyTensor(shape, tensor.dtype, lambda start, stop: view(tensor.read()).flatten()[start:stop])
+
+
+def _transposed(tensor: LazyTensor) -> LazyTensor:
+    return _view(tensor, np.transpose)
+
+
+def _part(tensor: LazyTensor, index: Any) -> LazyTensor:
+    return _view(tensor, lambda array: array[index])

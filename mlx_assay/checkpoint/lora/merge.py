@@ -1,0 +1,177 @@
+"""A checkpoint whose tensors have an adapter folded in as they are read."""
+
+import hashlib
+import json
+import math
+import re
+import tempfile
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from mlx_assay.checkpoint.lora.files import Adapter, Update, is_embedding, open_adapter
+from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
+from mlx_assay.checkpoint.reader import Checkpoint
+from mlx_assay.checkpoint.source import Source
+from mlx_assay.checkpoint.tensor import LazyTensor
+from mlx_assay.checkpoint.text import Config
+
+# transformers stores these families' projections as `[inputs, outputs]`.
+CONV1D_FAMILIES = ("gpt2", "openai-gpt")
+_TOKENIZER_FILE = re.compile(
+    r"tokenizer.*|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt|.*chat_template.*"
+)
+# Rows are merged in float64, so that the result does not depend on how a reader cuts a tensor.
+_BLOCK_ELEMENTS = 1 << 19
+
+
+def with_adapter(
+    checkpoint: Checkpoint, adapter: str | Path | Adapter, dtype: np.dtype | None = None
+) -> Checkpoint:
+    """The model that PEFT, or mlx-lm for its own adapters, would run. `checkpoint` must hold floats.
+
+    Changed tensors are rounded once, to `dtype` or else to their own.
+    """
+    adapter = adapter if isinstance(adapter, Adapter) else open_adapter(adapter)
+    tensors, config = dict(checkpoint.tensors), dict(checkpoint.config)
+    # mlx-lm's update of a tied embedding reaches the head too, and PEFT's does not.
+    tied = _tied_embedding(checkpoint) if adapter.layout == "peft" else None
+    if tied:
+        tensors[HEAD] = tensors[tied]
+    _replace_tensors(tensors, adapter.base_copies, dtype)
+    if tied and adapter.base_copies:
+        tensors[tied] = tensors[HEAD] = tensors[HEAD if tensors[tied] is checkpoint.tensors[tied] else tied]
+    _replace_tensors(tensors, adapter.replacements, dtype)
+
+    places = Places({name: tensor.shape for name, tensor in tensors.items()})
+    patches: dict[str, dict[Place, Update]] = defaultdict(dict)
+    for module, update in adapter.updates.items():
+        place = places.require(f"{module}.weight", update.shape[:: -1 if _flips(checkpoint, module) else 1])
+        patches[place.tensor][place] = update
+    if tied and _stays_tied(tensors, patches, tied):
+        del tensors[HEAD]
+        patches.pop(HEAD, None)
+    elif tied:
+        _set(config, "tie_word_embeddings", False)
+    for name, held in patches.items():
+        flipped = _flips(checkpoint, name.removesuffix(".weight"))
+        tensors[name] = _merged(tensors[name], held, flipped, dtype or tensors[name].dtype)
+    for name, tensor in checkpoint.tensors.items():
+        if name in tensors and tensors[name].shape != tensor.shape:
+            _set(config, "vocab_size", tensors[name].shape[0])
+    source = AdaptedSource(checkpoint.source, adapter.source)
+    return replace(checkpoint, source=source, config=config, tensors=tensors)
+
+
+def _tied_embedding(checkpoint: Checkpoint) -> str | None:
+    if any(common_name(name) == HEAD for name in checkpoint.tensors):
+        return None
+    modules = (name.removesuffix(".weight") for name in checkpoint.tensors)
+    tokens = (
+        name for name in modules if is_embedding(name) and not re.search("pos|wpe|vision|per_layer", name)
+    )
+    return next((f"{name}.weight" for name in tokens), None)
+
+
+def _flips(checkpoint: Checkpoint, module: str) -> bool:
+    is_conv1d = checkpoint.config.get("model_type") in CONV1D_FAMILIES and not checkpoint.is_mlx
+    return is_conv1d and module.rpartition(".")[2].startswith("c_")
+
+
+def _set(config: Config, key: str, value: object) -> None:
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = text | {key: value}
+    config[key] = value
+
+
+def _replace_tensors(
+    tensors: dict[str, LazyTensor], new: dict[str, LazyTensor], dtype: np.dtype | None
+) -> None:
+    places = Places({name: tensor.shape for name, tensor in tensors.items()})
+    for name, tensor in new.items():
+        shape = tensor.shape
+        # Training may have added tokens.
+        has_token_rows = is_embedding(name.removesuffix(".weight")) or common_name(name).startswith(
+            "lm_head."
+        )
+        if has_token_rows and (place := places.get(name)):
+            shape = (*place.shape[:1], *shape[1:])
+        target = places.require(name, shape).tensor
+        tensors[target] = _merged(tensor, {}, False, dtype or tensors[target].dtype)
+
+
+def _stays_tied(tensors: dict[str, LazyTensor], patches: dict[str, dict[Place, Update]], tied: str) -> bool:
+    ours, theirs = (list(patches.get(name, {}).values()) for name in (tied, HEAD))
+    if len(ours) != len(theirs) or (ours and not ours[0].equals(theirs[0])):
+        return False
+    return tensors[tied] is tensors[HEAD] or np.array_equal(tensors[tied].read(), tensors[HEAD].read())
+
+
+def _merged(base: LazyTensor, patches: dict[Place, Update], flipped: bool, dtype: np.dtype) -> LazyTensor:
+    def read(start: int, stop: int) -> np.ndarray:
+        values = base.read_flat(start, stop).astype(dtype)
+        for place, update in patches.items():
+            first, last = max(start, place.start), min(stop, place.start + math.prod(place.shape))
+            if first < last:
+                out = values[first - start : last - start]
+                _merge_into(out, first - place.start, base, place, update, flipped)
+        return values
+
+    return LazyTensor(base.shape, dtype, read)
+
+
+def _merge_into(
+    out: np.ndarray, start: int, base: LazyTensor, place: Place, update: Update, flipped: bool
+) -> None:
+    """Fill `out` with the place's merged elements from `start` on."""
+    left, right = update.left.read().astype(np.float64) * update.scale, update.right.read().astype(np.float64)
+    if flipped:
+        left, right = right.T, left.T
+    rows, columns = place.shape
+    first_row, last_row = start // columns, -(-(start + out.size) // columns)
+    step = max(1, _BLOCK_ELEMENTS // columns)
+    if flipped and update.magnitude:
+        # DoRA's norms then run down the columns, and need every row.
+        first_row, last_row, step = 0, rows, rows
+    for row in range(first_row, last_row, step):
+        end = min(row + step, last_row)
+        block = left[row:end] @ right
+        block += base.read_flat(place.start + row * columns, place.start + end * columns).reshape(block.shape)
+        if update.magnitude:
+            outputs = block.T if flipped else block
+            magnitude = update.magnitude.read() if flipped else update.magnitude.read_flat(row, end)
+            outputs *= (magnitude / np.linalg.norm(outputs, axis=1))[:, None]
+        low, high = max(row * columns, start), min(end * columns, start + out.size)
+        out[low - start : high - start] = block.reshape(-1)[low - row * columns : high - row * columns]
+
+
+class AdaptedSource:
+    """The base's files, with the adapter's tokenizer if it was saved with one."""
+
+    def __init__(self, base: Source, adapter: Source) -> None:
+        self.id, self.revision = base.id, base.revision
+        self._holders = dict.fromkeys(base.files, base)
+        if adapter.files.keys() & {"tokenizer.json", "tokenizer.model"}:
+            self._holders = {name: base for name in base.files if not _TOKENIZER_FILE.fullmatch(name)}
+            self._holders |= {name: adapter for name in adapter.files if _TOKENIZER_FILE.fullmatch(name)}
+        self.files = {name: holder.files[name] for name, holder in self._holders.items()}
+        read = [name for name in adapter.files if name.startswith("adapter")]
+        versions = json.dumps([adapter.id, *map(adapter.version, read)])
+        self._adapter_version = hashlib.sha256(versions.encode()).hexdigest()
+        # Tokenizers are loaded from one folder, so the two sources' files are linked into one.
+        self._links = tempfile.TemporaryDirectory(prefix="mlx-assay-adapter-")
+
+    def path(self, name: str) -> Path:
+        link = Path(self._links.name, name)
+        if not link.is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(self._holders[name].path(name))
+        return link
+
+    def read_start(self, name: str, length: int) -> bytes:
+        return self._holders[name].read_start(name, length)
+
+    def version(self, name: str) -> str:
+        return f"{self._holders[name].version(name)}+{self._adapter_version}"
