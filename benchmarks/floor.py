@@ -1,0 +1,17 @@
+"""The least that any converter does: read the source, and write as many bytes as the output has.
+
+python benchmarks/floor.py SOURCE OUTPUT_FILE BYTES
+"""
+
+import sys
+from pathlib import Path
+
+source, output, remaining = Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+block = memoryview(bytearray(1 << 20))
+for shard in sorted(source.glob("model*.safetensors")):
+    with shard.open("rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
+with output.open("wb", buffering=0) as file:
+    while remaining:
+        remaining -= file.write(block[:remaining])

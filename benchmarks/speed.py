@@ -1,0 +1,141 @@
+"""Time 4-bit conversion beside its peers, each as a whole process, in turn, from a warm file cache.
+
+python -m benchmarks.speed WORK_FOLDER [--inputs NAME...] [--tools NAME...] [--repeats 3]
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from benchmarks.gguf_input import write_gguf
+from benchmarks.random_phi import save_random_phi
+
+HUB_INPUTS = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite-1b-a400m": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+RANDOM_INPUTS = {
+    "Phi-3.5-mini-x2": ("phi3", 2),
+    "Phi-3.5-mini-x20": ("phi3", 20),
+    "Phi-3.5-MoE-x1": ("phimoe", 1),
+    "Phi-3.5-MoE-x10": ("phimoe", 10),
+}
+OURS = "mlx-assay"
+TOOLS = (OURS, "mlx_lm.convert", "llama-quantize", "floor")
+# A child starts with its parent's peak RSS, so a small process starts the one that is measured.
+_MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, stdout=sys.stderr)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+@dataclass
+class Run:
+    input: str
+    source_bytes: int
+    tool: str
+    seconds: float
+    peak_bytes: int
+    output_bytes: int
+
+
+def measure(command: list[object]) -> tuple[float, int]:
+    """Wall seconds and peak resident bytes."""
+    result = subprocess.run(
+        [sys.executable, "-c", _MEASURE, *map(str, command)], capture_output=True, text=True
+    )
+    if result.returncode:
+        raise SystemExit(f"{command} failed:\n{result.stderr[-2000:]}")
+    seconds, peak = result.stdout.split()
+    return float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024)
+
+
+def size_of(path: Path) -> int:
+    files = path.glob("model*.safetensors") if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files)
+
+
+def warm(path: Path) -> None:
+    subprocess.run(
+        ["cat", *(path.glob("*.safetensors") if path.is_dir() else [path])], stdout=subprocess.DEVNULL
+    )
+
+
+def source_for(name: str, work: Path) -> Path:
+    if name in RANDOM_INPUTS:
+        return save_random_phi(work / name, *RANDOM_INPUTS[name])
+    return Path(snapshot_download(HUB_INPUTS[name], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+
+
+def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
+    source, output, gguf = source_for(name, work), work / "output", work / f"{name}.gguf"
+    if "llama-quantize" in tools and not gguf.exists():
+        write_gguf(source, gguf)
+    programs, floor = Path(sys.executable).parent, Path(__file__).with_name("floor.py")
+    commands: dict[str, list[object]] = {
+        OURS: [programs / OURS, "convert", source, "--bits", 4, "--no-verify", "-o", output],
+        "mlx_lm.convert": [programs / "mlx_lm.convert", "--hf-path", source, "-q", "--mlx-path", output],
+        "llama-quantize": ["llama-quantize", "--pure", gguf, output, "Q4_0", os.cpu_count()],
+    }
+    runs: list[Run] = []
+    for tool in tools * repeats:
+        os.sync()
+        warm(gguf if tool == "llama-quantize" else source)
+        command = commands.get(tool) or [sys.executable, floor, source, output, runs[0].output_bytes]
+        runs.append(Run(name, size_of(source), tool, *measure(command), size_of(output)))
+        shutil.rmtree(output) if output.is_dir() else output.unlink()
+    return runs
+
+
+def table(runs: list[Run]) -> str:
+    lines = [
+        "| Input | Tool | Seconds (range) | ÷ ours | Peak RSS, MB | Output, MB |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    groups: dict[tuple[str, str], list[Run]] = {}
+    for run in runs:
+        groups.setdefault((run.input, run.tool), []).append(run)
+    for (name, tool), group in groups.items():
+        seconds = [run.seconds for run in group]
+        ratio = statistics.median(seconds) / statistics.median(run.seconds for run in groups[name, OURS])
+        label = f"{name}, {group[0].source_bytes / 1e9:.1f} GB" if tool == OURS else ""
+        lines.append(
+            f"| {label} | {tool} | {statistics.median(seconds):.2f} ({min(seconds):.2f}–{max(seconds):.2f}) "
+            f"| {ratio:.2f} | {max(run.peak_bytes for run in group) / 1e6:,.0f} "
+            f"| {group[0].output_bytes / 1e6:,.0f} |"
+        )
+    return "\n".join(lines)
+
+
+def main() -> None:
+    inputs = [*HUB_INPUTS, *RANDOM_INPUTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--inputs", nargs="+", choices=inputs, default=inputs)
+    parser.add_argument("--tools", nargs="*", choices=TOOLS[1:], default=TOOLS[1:])
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    tools = [OURS, *arguments.tools]
+    if "llama-quantize" in tools and not shutil.which("llama-quantize"):
+        print(
+            "Skipping llama-quantize, which is not on PATH. conda-forge's llama.cpp has it.", file=sys.stderr
+        )
+        tools.remove("llama-quantize")
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    runs = [run for name in arguments.inputs for run in race(name, tools, arguments.repeats, arguments.work)]
+    (arguments.work / "speed.json").write_text(json.dumps([asdict(run) for run in runs], indent=1))
+    print(table(runs))
+
+
+if __name__ == "__main__":
+    main()
