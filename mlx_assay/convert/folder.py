@@ -8,6 +8,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.job import Job
+from mlx_assay.convert.recipe_file import write_recipe
 from mlx_assay.convert.record import Record, file_sha256, read_record, write_json
 from mlx_assay.convert.shards import lay_out, shard_index
 from mlx_assay.convert.staging import clear_leftovers, staged
@@ -48,6 +49,7 @@ def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Recor
     small_files = (INDEX, CONFIG, *job.plan.companions)
     hashes = shard_hashes | {name: file_sha256(folder / name) for name in small_files}
     source = job.checkpoint.source
+    write_recipe(folder, source.id, source.revision, job.options)
     record = Record(source.id, source.revision, asdict(job.options), job.fingerprint(), hashes)
     record.write(folder)
     return record
