@@ -1,0 +1,116 @@
+"""Open an MLX folder, whichever tool wrote it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.errors import InputError
+from mlx_assay.models.family import family_for, own_families
+from mlx_assay.models.mapping import check_fit
+
+# Only affine scales are floats. The other modes each allow one (bits, group size).
+_MODES_WITH_BYTE_SCALES = {(4, 32): "mxfp4", (8, 32): "mxfp8", (4, 16): "nvfp4"}
+
+
+def load_model(folder: str | Path) -> nn.Module:
+    """The model in a folder or a Hub repo, called as `model(ids, cache=None) -> logits`.
+
+    Vision models also take `pixel_values` and, for Phi-3-Vision, `image_sizes`.
+    """
+    model = lazy_model(open_checkpoint(folder))
+    mx.eval(model.parameters())
+    return model
+
+
+def lazy_model(checkpoint: Checkpoint) -> nn.Module:
+    """The model with no weight read yet. A weight stays in memory from its first use."""
+    # An MLX folder's config is taken as written, so that a fault in it shows here as it does elsewhere.
+    is_converted = checkpoint.is_mlx or "quantization" in checkpoint.config
+    if not is_converted and checkpoint.config.get("quantization_config"):
+        raise InputError(f"{checkpoint.source.id} is not quantized in MLX's format. Convert it first.")
+    config = checkpoint.config if is_converted else family_for(checkpoint.config).translate_config(checkpoint)
+    return assemble(config, lazy_weights(checkpoint))
+
+
+def lazy_weights(checkpoint: Checkpoint) -> dict[str, mx.array]:
+    """A folder's tensors under their stored names. Each call gives new arrays, all unread."""
+    weights: dict[str, mx.array] = {}
+    for shard in sorted(set(checkpoint.shard_of.values())):
+        if not shard.endswith(".safetensors"):
+            raise InputError(f"{checkpoint.source.id} is not an MLX folder. Convert it first.")
+        weights |= mx.load(str(checkpoint.source.path(shard)), format="safetensors")
+    return weights
+
+
+def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool = True) -> nn.Module:
+    """The model for a folder's config, holding these weights. Nothing is evaluated.
+
+    Without `sanitize`, the weights must have the model's own names and layout.
+    """
+    family = family_for(config)
+    if config["model_type"] in own_families():
+        config = {"tie_word_embeddings": "lm_head.weight" not in weights} | config
+    try:
+        model = family.build(config)
+        if sanitize and hasattr(model, "sanitize"):
+            weights = model.sanitize(dict(weights))
+        _quantize_as_stored(model, config.get("quantization") or {}, weights)
+    except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
+        raise InputError(
+            f"config.json does not describe this {config['model_type']} model: {error}"
+        ) from None
+    check_fit(weights, model)
+    model.load_weights(list(weights.items()))
+    model.eval()
+    return model
+
+
+def _quantize_as_stored(model: nn.Module, quantization: Config, weights: Mapping[str, mx.array]) -> None:
+    """Take a module's width from the config if it is listed there, and otherwise from its tensors."""
+
+    def width(path: str, module: nn.Module) -> Config | bool:
+        scales = weights.get(f"{path}.scales")
+        if scales is None or not hasattr(module, "to_quantized"):
+            return False
+        if isinstance(listed := quantization.get(path), dict):
+            return listed
+        inputs = module.weight.shape[-1]
+        bits, group_size = weights[f"{path}.weight"].shape[-1] * 32 // inputs, inputs // scales.shape[-1]
+        mode = _MODES_WITH_BYTE_SCALES[bits, group_size] if scales.dtype == mx.uint8 else "affine"
+        scaled = {"global_scale": True} if f"{path}.global_scale" in weights else {}
+        return {"bits": bits, "group_size": group_size, "mode": mode, **scaled}
+
+    nn.quantize(model, class_predicate=width)
+
+
+def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> Any:
+    """The transformers tokenizer of a local folder."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # The tokenizers library raises plain Exception for a damaged file.
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the tokenizer in {folder}: {cause} Copy in the source's files."
+        ) from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{folder} has no tokenizer. Copy in the source's tokenizer files.")
+    return tokenizer
+
+
+def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
+    """Every id that ends a reply. The config, the generation config and the tokenizer each name some."""
+    config = checkpoint.config
+    sections = [config, config.get("text_config") or {}, checkpoint.json("generation_config.json")]
+    named = [tokenizer.eos_token_id, *(section.get("eos_token_id") for section in sections)]
+    ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
+    # Phi's templates close a turn with <|end|>, which its vision checkpoints list nowhere.
+    if str(config.get("model_type")).startswith("phi"):
+        ids.add(tokenizer.get_added_vocab().get("<|end|>"))
+    return frozenset(token for token in ids if isinstance(token, int))
