@@ -1,0 +1,1 @@
+"""The PyTorch model of a checkpoint, in one layer's memory."""

@@ -1,0 +1,158 @@
+"""A float32 PyTorch model that holds one block's weights at a time."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from mlx_assay.checkpoint import Checkpoint, LazyTensor
+from mlx_assay.checkpoint.tensor import BFLOAT16
+from mlx_assay.errors import InputError
+from mlx_assay.models.reference.conversions import Conversions
+from mlx_assay.models.reference.skeleton import build_skeleton
+from mlx_assay.models.reference.turns import Turns
+
+T = TypeVar("T")
+
+# Outside the blocks, only an embedding or a head of this many weights is worth loading on demand.
+_LARGE = 1 << 22
+_READ_ELEMENTS = 1 << 22
+_NOT_DECODER = re.compile(r"vision|visual|audio|connector|projector|img_")
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        # TF32 keeps 10 bits of a product, which is more error than the faults that we look for.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+class Reference:
+    """Call `model` or any of its blocks as usual: each loads when it is called, and replaces the last one."""
+
+    def __init__(
+        self, model: torch.nn.Module, tensors: Mapping[str, LazyTensor], device: torch.device | None = None
+    ) -> None:
+        self.model = model
+        self.device = device or best_device()
+        self._tensors = tensors
+        self._conversions = Conversions(model, tensors)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        if missing := [name for name in parameters if name not in self._conversions]:
+            raise InputError(f"PyTorch's model needs {missing[0]}, which the source lacks. Check the source.")
+
+        stacks = dict(_stacks(model))
+        decoder = max(stacks, key=lambda path: (not _NOT_DECODER.search(path), len(stacks[path])), default="")
+        self.block_names: list[str] = stacks.get(decoder, [])
+        """The decoder's blocks, in order."""
+        self.tower_names = [name for path in stacks if path != decoder for name in stacks[path]]
+        self.blocks = [model.get_submodule(name) for name in self.block_names]
+        inside = tuple(f"{name}." for name in (*self.tower_names, *self.block_names))
+        large = {
+            path: type(module)
+            for path, module in model.named_modules()
+            if isinstance(module, torch.nn.Embedding | torch.nn.Linear)
+            and module.weight.numel() >= _LARGE
+            and not path.startswith(inside)
+            and not re.search(r"pos|wpe|out_proj", path)  # Their weights are often read without a call.
+        }
+        heads = [path for path in large if issubclass(large[path], torch.nn.Linear)]
+        heads = [path for path in heads if not _NOT_DECODER.search(path)]
+        order = [*(path for path in large if path not in heads), *self.tower_names, *self.block_names, *heads]
+
+        self._shapes = {name: value.shape for name, value in parameters.items()}
+        self._owned = {part: [name for name in parameters if name.startswith(f"{part}.")] for part in order}
+        self._turns = Turns(order, lambda part: self._load(self._owned[part]), self._free)
+        self._parts = {model.get_submodule(part): part for part in order}
+        for module, part in self._parts.items():
+            self._free(part)
+            module.register_forward_pre_hook(lambda module, _: self._turns.need(self._parts[module]))
+        streamed = {name for names in self._owned.values() for name in names}
+        stored_buffers = [name for name, _ in model.named_buffers() if name in self._conversions]
+        self._load([*(name for name in parameters if name not in streamed), *stored_buffers])
+        model.to(self.device)
+
+    @contextmanager
+    def loaded(self, module: torch.nn.Module) -> Iterator[None]:
+        """Hold the weights of a block, the embedding or the head, to read or change them."""
+        if module in self._parts:
+            self._turns.need(self._parts[module])
+        try:
+            yield
+        finally:
+            self._turns.release()
+
+    def run(
+        self, passes: Sequence[Callable[[], T]], advance: Callable[[float], None] | None = None
+    ) -> list[T]:
+        """Call each function, without gradients, so that all their forward passes share each load."""
+        with torch.no_grad():
+            return self._turns.run(passes, advance)
+
+    def _load(self, names: list[str]) -> None:
+        for name, value in self._conversions.make(names, self._read).items():
+            if value.shape != self._shapes.get(name, value.shape):
+                raise InputError(
+                    f"The source's {name} has the shape {list(value.shape)}, and its config.json "
+                    f"implies {list(self._shapes[name])}. Check the source."
+                )
+            self._assign(name, value)
+
+    def _free(self, part: str) -> None:
+        # Unlike a meta tensor, this tells the model its real device. A stray use of it gives NaN.
+        nothing = torch.full((), math.nan, device=self.device)
+        for name in self._owned[part]:
+            self._assign(name, nothing.expand(self._shapes[name]))
+
+    def _assign(self, name: str, value: torch.Tensor) -> None:
+        path, _, attribute = name.rpartition(".")
+        if name in self._shapes:
+            value = torch.nn.Parameter(value, requires_grad=False)
+        setattr(self.model.get_submodule(path), attribute, value)
+
+    def _read(self, name: str) -> torch.Tensor:
+        """In pieces, so that the file's mapped pages and the float32 copy are never both whole."""
+        tensor = self._tensors[name]
+        if not tensor.is_float:
+            return torch.from_numpy(tensor.read().copy()).to(self.device)
+        result = torch.empty(tensor.size, dtype=torch.float32, device=self.device)
+        for start in range(0, tensor.size, _READ_ELEMENTS):
+            stop = min(start + _READ_ELEMENTS, tensor.size)
+            result[start:stop] = _view(tensor.read_flat(start, stop))
+        return result.view(tensor.shape)
+
+
+def _view(array: np.ndarray) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore"):  # The array is read-only, and we only read it.
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array if array.dtype == np.float16 else array.astype(np.float32, copy=False))
+
+
+def _stacks(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
+    """The outermost lists of blocks, each with the paths of its blocks."""
+    for name, child in module.named_children():
+        if isinstance(child, torch.nn.ModuleList) and all(
+            next(block.children(), None) is not None and not isinstance(block, torch.nn.ModuleList)
+            for block in child
+        ):
+            yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
+        else:
+            yield from _stacks(child, f"{path}{name}.")
+
+
+def open_reference(
+    checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
+) -> Reference:
+    """The model of a checkpoint whose tensors are floats under their PyTorch names."""
+    from mlx_assay.models.family import own_families
+
+    family = own_families().get(checkpoint.config.get("model_type", ""))
+    model = build_skeleton(checkpoint, family.reference if family else None, trust_remote_code)
+    return Reference(model, checkpoint.tensors, device)
