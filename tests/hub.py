@@ -28,7 +28,7 @@ _ROUTES = {
     "create": "POST /api/repos/create",
     "validate": "POST /api/validate-yaml",
     "auth_check": f"GET /api/models/{_REPO}/auth-check/write",
-    "refs": f"GET /api/models/{_REPO}/refs",
+    "settings": f"PUT /api/models/{_REPO}/settings",
     "discussions": f"GET /api/models/{_REPO}/discussions",
     "info": f"GET /api/models/{_REPO}(/revision/(?P<revision>.+))?",
     "tree": f"GET /api/models/{_REPO}/tree/(?P<revision>[^/]+)(/(?P<folder>.*))?",
@@ -94,6 +94,8 @@ class Repo:
     commits: dict = field(default_factory=dict)
     """The files of each commit, oldest first."""
     refs: dict = field(default_factory=dict)
+    pull_requests: list = field(default_factory=list)
+    """Their titles."""
     corrupt: set = field(default_factory=set)
     """Files that download with the right size and a wrong last byte."""
 
@@ -225,18 +227,16 @@ class Hub:
         facts = {"private": found.private, "gated": found.gated and "manual", "cardData": found.card_data}
         return Reply({"id": repo, "sha": sha, "siblings": siblings, **facts})
 
-    def _refs(self, request, repo):
-        refs = {"branches": [], "converts": [], "tags": [], "pullRequests": []}
-        for ref, sha in self._readable(request, repo).refs.items():
-            kind = "pullRequests" if ref.startswith("refs/pr/") else "branches"
-            refs[kind].append({"name": ref.split("/")[-1], "ref": ref, "targetCommit": sha})
-        return Reply(refs)
+    def _settings(self, request, repo):
+        self._require_write(request, repo)
+        self._readable(request, repo).private = json.loads(request.body)["visibility"] == "private"
+        return Reply({})
 
     def _discussions(self, request, repo):
-        common = {"title": "A change", "status": "open", "isPullRequest": True, "author": {"name": USER}}
+        common = {"status": "open", "isPullRequest": True, "author": {"name": USER}}
         common |= {"createdAt": "2026-01-01T00:00:00.000Z", "repo": {"name": repo, "type": "model"}}
-        refs = [ref for ref in self._readable(request, repo).refs if ref.startswith("refs/pr/")]
-        found = [common | {"num": int(ref.split("/")[-1])} for ref in refs]
+        titles = self._readable(request, repo).pull_requests
+        found = [common | {"num": number, "title": title} for number, title in enumerate(titles, 1)]
         return Reply({"count": len(found), "start": 0, "discussions": found})
 
     def _tree(self, request, repo, revision, folder=""):
@@ -330,7 +330,9 @@ class Hub:
                     del files[name]
                 case _:
                     raise Refusal(400)
-        number = len(found.refs)
+        if "create_pr" in request.query:
+            found.pull_requests.append(header["summary"])
+        number = len(found.pull_requests)
         sha = found.commit(files, f"refs/pr/{number}" if "create_pr" in request.query else revision)
         page = f"{self.url}/{repo}"
         links = {"commitUrl": f"{page}/commit/{sha}", "pullRequestUrl": f"{page}/discussions/{number}"}

@@ -198,6 +198,10 @@ def is_embedding(module: str) -> bool:
     return bool(re.search(r"(^|\.)(embed_(tokens|in)\w*|\w*embeddings?|wte|wpe)$", module))
 
 
+def is_token_embedding(module: str) -> bool:
+    return is_embedding(module) and not re.search("pos|wpe|vision|patch|per_layer", module)
+
+
 def _by_module(
     tensors: dict[str, LazyTensor], part: re.Pattern
 ) -> tuple[dict[str, dict[str, LazyTensor]], dict[str, LazyTensor]]:

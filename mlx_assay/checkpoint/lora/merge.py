@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_assay.checkpoint.lora.files import Adapter, Update, is_embedding, open_adapter
+from mlx_assay.checkpoint.lora.files import Adapter, Update, is_token_embedding, open_adapter
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.source import Source
@@ -68,11 +68,8 @@ def with_adapter(
 def _tied_embedding(checkpoint: Checkpoint) -> str | None:
     if any(common_name(name) == HEAD for name in checkpoint.tensors):
         return None
-    modules = (name.removesuffix(".weight") for name in checkpoint.tensors)
-    tokens = (
-        name for name in modules if is_embedding(name) and not re.search("pos|wpe|vision|per_layer", name)
-    )
-    return next((f"{name}.weight" for name in tokens), None)
+    weights = (name for name in checkpoint.tensors if name.endswith(".weight"))
+    return next((name for name in weights if is_token_embedding(name.removesuffix(".weight"))), None)
 
 
 def _flips(checkpoint: Checkpoint, module: str) -> bool:
@@ -93,7 +90,7 @@ def _replace_tensors(
     for name, tensor in new.items():
         shape = tensor.shape
         # Training may have added tokens.
-        has_token_rows = is_embedding(name.removesuffix(".weight")) or common_name(name).startswith(
+        has_token_rows = is_token_embedding(name.removesuffix(".weight")) or common_name(name).startswith(
             "lm_head."
         )
         if has_token_rows and (place := places.get(name)):

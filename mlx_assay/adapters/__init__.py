@@ -1,0 +1,1 @@
+"""LoRA adapters: convert them between PEFT and mlx-lm, merge, apply and train them."""

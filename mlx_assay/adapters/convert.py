@@ -1,0 +1,60 @@
+"""Rewrite an adapter from PEFT's layout into mlx-lm's, or back."""
+
+from pathlib import Path
+
+from safetensors.numpy import save_file
+
+from mlx_assay.adapters.mlx_layout import in_mlx_layout
+from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter
+from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS
+from mlx_assay.convert.options import Options
+from mlx_assay.convert.record import read_record, write_json
+from mlx_assay.convert.sources import open_weights
+from mlx_assay.convert.staging import staged
+from mlx_assay.errors import InputError
+
+
+def convert_adapter(source: str | Path, output: Path, base: str | None, layout: str | None) -> str:
+    """Returns the layout that was written. The base gives the modules' names, which differ in the two."""
+    adapter = open_adapter(source)
+    if layout == adapter.layout:
+        raise InputError(f"{source} is an adapter for {layout} already. Use it as it is.")
+    checkpoint = _open_base(adapter, base)
+    with staged(output, "adapter") as stage:
+        (_write_for_mlx_lm if adapter.layout == "peft" else _write_for_peft)(
+            adapter, checkpoint, stage.folder
+        )
+    return "mlx-lm" if adapter.layout == "peft" else "peft"
+
+
+def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
+    if base:
+        return open_checkpoint(base)
+    if not adapter.base:
+        raise InputError(f"{ADAPTER_CONFIG} does not name the adapter's model. Give it with --base.")
+    try:
+        return open_checkpoint(adapter.base)
+    except InputError as error:
+        raise InputError(f"{error} It is the adapter's base model: give a copy of it with --base.") from None
+
+
+def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:
+    base = open_weights(checkpoint, Options(dequantize=True))
+    quantized = bool(checkpoint.config.get("quantization") or checkpoint.config.get("quantization_config"))
+    config, weights = in_mlx_layout(
+        adapter, base.model, lambda name: base.weights[name].read(), quantized=quantized
+    )
+    save_file(weights, folder / MLX_WEIGHTS, {"format": "mlx"})
+    write_json(folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
+
+
+def _write_for_peft(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:
+    from mlx_assay.adapters.peft_layout import write_peft
+    from mlx_assay.models.family import family_for
+    from mlx_assay.models.reference.skeleton import build_skeleton
+
+    model = build_skeleton(checkpoint, family_for(checkpoint.config).reference, trust_remote_code=False)
+    # PEFT cannot open an MLX folder, so the adapter names what that was converted from.
+    record = read_record(Path(checkpoint.source.id))
+    write_peft(adapter, model, record.source if record else checkpoint.source.id, folder)

@@ -1,0 +1,154 @@
+"""An adapter as mlx-lm stores it, and on a running model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.lora import Adapter, open_adapter
+from mlx_assay.checkpoint.lora.files import Update, is_embedding, is_token_embedding
+from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
+from mlx_assay.errors import InputError
+from mlx_assay.models.expand import expanded_weight
+
+MERGE_INSTEAD = "Use `mlx-assay adapter merge` instead."
+# How far a row of a base tensor may lie from PEFT's copy of it, relative to its length: a change of dtype,
+# or 2-bit rounding. A row that was drawn anew for an added token lies further.
+_FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.01, 0.7
+
+
+class MlxAdapter(NamedTuple):
+    config: Config
+    weights: dict[str, np.ndarray]
+
+
+def apply_adapter(model: nn.Module, adapter: str | Path) -> None:
+    """Put a PEFT or mlx-lm adapter on a loaded model, in place. The base weights stay as they are."""
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    modules = dict(model.named_modules())
+
+    def base_weight(name: str) -> np.ndarray:
+        module = modules[name.removesuffix(".weight")]
+        return np.array(expanded_weight(module) if "scales" in module else module.weight.astype(mx.float32))
+
+    quantized = any("scales" in module for module in modules.values())
+    config, weights = in_mlx_layout(open_adapter(adapter), model, base_weight, quantized=quantized)
+    is_dora = config["fine_tune_type"] == "dora"
+    linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], use_dora=is_dora)
+    model.load_weights([(name, mx.array(weight)) for name, weight in weights.items()], strict=False)
+    model.eval()
+
+
+def in_mlx_layout(
+    adapter: Adapter, model: nn.Module, base_weight: Callable[[str], np.ndarray], *, quantized: bool
+) -> MlxAdapter:
+    """mlx-lm has one rank and one scale, so smaller ranks are padded with zeros and scales are folded in."""
+    shapes = _weight_shapes(model)
+    places = Places(shapes)
+    if adapter.replacements:
+        name = next(iter(adapter.replacements))
+        raise InputError(
+            f"The adapter replaces {name} whole, which an mlx-lm adapter cannot. {MERGE_INSTEAD}"
+        )
+    for name, copy in adapter.base_copies.items():
+        place = places.get(name)
+        tolerance = _QUANTIZED_TOLERANCE if quantized else _FLOAT_TOLERANCE
+        if place and (
+            place.shape != copy.shape or _distance(base_weight(place.tensor), copy.read()) > tolerance
+        ):
+            raise InputError(f"The adapter was trained on another {name} than the model's. {MERGE_INSTEAD}")
+
+    patches: dict[str, dict[Place, Update]] = defaultdict(dict)
+    for module, update in _for_tied_head(adapter, is_tied=places.get(HEAD) is None).items():
+        place = places.require(f"{module}.weight", update.shape)
+        patches[place.tensor][place] = update
+    updates = list(adapter.updates.values())
+    if not updates:
+        raise InputError(f"{adapter.source.id} holds no LoRA weights. Save the adapter again.")
+    rank, scale = max(update.rank for update in updates), max(update.scale for update in updates) or 1.0
+    weights: dict[str, np.ndarray] = {}
+    for name, held in patches.items():
+        module = name.removesuffix(".weight")
+        weights |= _parameters(module, shapes[name], held, rank, scale)
+    modules = [name.removesuffix(".weight") for name in patches]
+    kind = "dora" if any(update.magnitude for update in updates) else "lora"
+    return MlxAdapter(mlx_config(model, modules, rank, scale) | {"fine_tune_type": kind}, weights)
+
+
+def mlx_config(model: nn.Module, modules: Iterable[str], rank: int, scale: float) -> Config:
+    """mlx-lm adapts the listed keys within each of the last layers, and by their whole path elsewhere."""
+    depths = {id(layer): len(model.layers) - index for index, layer in enumerate(model.layers)}
+    layers = {
+        f"{path}.": depths[id(module)] for path, module in model.named_modules() if id(module) in depths
+    }
+    keys, count = set(), 1
+    for module in modules:
+        layer = next((path for path in layers if module.startswith(path)), "")
+        keys.add(module.removeprefix(layer))
+        count = max(count, layers.get(layer, 0))
+    parameters = {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(keys)}
+    return {"fine_tune_type": "lora", "num_layers": count, "lora_parameters": parameters}
+
+
+def _weight_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of the layers that can take LoRA, as they were before quantization."""
+    shapes = {}
+    for path, module in model.named_modules():
+        if "scales" in module:
+            shapes[f"{path}.weight"] = (
+                *module.weight.shape[:-1],
+                module.weight.shape[-1] * 32 // module.bits,
+            )
+        elif hasattr(module, "to_quantized") and "weight" in module:
+            shapes[f"{path}.weight"] = module.weight.shape
+    return shapes
+
+
+def _distance(base: np.ndarray, copy: np.ndarray) -> float:
+    """The largest between two rows, relative to the row's length, or to a usual one if it is short."""
+    base, copy = base.astype(np.float32), copy.astype(np.float32)
+    lengths = np.linalg.norm(copy, axis=-1)
+    return float((np.linalg.norm(base - copy, axis=-1) / np.maximum(lengths, np.median(lengths))).max())
+
+
+def _for_tied_head(adapter: Adapter, is_tied: bool) -> dict[str, Update]:
+    """mlx-lm's update of a tied embedding always reaches the head, so PEFT's two must be equal."""
+    updates = dict(adapter.updates)
+    if adapter.layout == "peft" and is_tied:
+        heads = [updates.pop(name) for name in list(updates) if common_name(f"{name}.weight") == HEAD]
+        embeddings = [update for name, update in updates.items() if is_token_embedding(name)]
+        if len(heads) != len(embeddings) or (heads and not heads[0].equals(embeddings[0])):
+            raise InputError(
+                "The adapter changes a tied embedding and head apart, which an mlx-lm adapter cannot. "
+                f"{MERGE_INSTEAD}"
+            )
+    return updates
+
+
+def _parameters(
+    module: str, shape: tuple[int, ...], patches: dict[Place, Update], rank: int, scale: float
+) -> dict[str, np.ndarray]:
+    *experts, rows, columns = shape
+    count = experts[0] if experts else 1
+    left, right = np.zeros((count, rows, rank), np.float32), np.zeros((count, rank, columns), np.float32)
+    magnitudes = {}
+    for place, update in patches.items():
+        expert = place.start // (rows * columns)
+        left[expert, :, : update.rank] = update.left.read() * (update.scale / scale)
+        right[expert, : update.rank] = update.right.read()
+        if update.magnitude:
+            magnitudes[f"{module}.m"] = update.magnitude.read()
+    if experts and magnitudes:
+        raise InputError(f"mlx-lm has no DoRA for the experts in {module}. {MERGE_INSTEAD}")
+    if experts:
+        first, second = right, left
+    else:
+        first, second = (left[0], right[0]) if is_embedding(module) else (right[0].T, left[0].T)
+    factors = {f"{module}.lora_a": first, f"{module}.lora_b": second}
+    return {name: np.ascontiguousarray(factor) for name, factor in factors.items()} | magnitudes
