@@ -3,12 +3,13 @@
 import importlib
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
 import mlx.nn as nn
+import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
@@ -50,6 +51,13 @@ class Family:
     """The PyTorch model without its weights, where transformers' own is absent or wrong."""
     runtime: Literal["mlx-lm", "mlx-vlm"] | None = "mlx-lm"
     """The stock package that opens the folder."""
+    stock_differences: Callable[[Config], list[str]] = lambda config: []
+    """One sentence for each way in which that package departs from PyTorch on a folder's config."""
+    image_inputs: Callable[[Checkpoint, str, Sequence[Any]], dict[str, np.ndarray]] | None = None
+    """For a vision model: `input_ids`, `pixel_values` and the rest, for a user's text and PIL images.
+
+    The MLX model and the PyTorch reference take the same inputs.
+    """
 
 
 @cache
