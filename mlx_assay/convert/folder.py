@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
@@ -10,36 +11,56 @@ from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.recipe_file import write_recipe
 from mlx_assay.convert.record import Record, file_sha256, read_record, write_json
-from mlx_assay.convert.shards import lay_out, shard_index
-from mlx_assay.convert.staging import clear_leftovers, staged
-from mlx_assay.convert.writer import write_shard
-from mlx_assay.progress import notice, progress
+from mlx_assay.convert.shards import lay_out
+from mlx_assay.convert.shares import steps_by_source_file
+from mlx_assay.convert.staging import Stage, clear_leftovers, joined_stage, staged
+from mlx_assay.convert.weight_files import write_weight_files
+from mlx_assay.distributed.facts import checkpoint_facts, short_hash
+from mlx_assay.distributed.ranks import ALONE, Ranks
+from mlx_assay.progress import notice
 
 
-def write_folder(job: Job, output: Path) -> Record:
-    """Write the folder, unless this very job has written it already."""
-    fingerprint = job.fingerprint()
+def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool = False) -> Record:
+    """Write the folder, unless this very job has written it already. Every rank writes its share."""
+    if ranks.size > 1:
+        ranks.agree(_facts(job))
+    fingerprint = ranks.from_leader(job.fingerprint())
+
+    def write_weights(stage: Stage) -> dict[str, str]:
+        by_source_file = streamed or ranks.size > 1
+        steps = (
+            steps_by_source_file(job.plan, job.weights, job.checkpoint.shard_of) if by_source_file else None
+        )
+        weights = _final_weights(job, stage.work)
+        return write_weight_files(job.plan, weights, stage, f"Writing {output}", steps, ranks)
+
+    if not ranks.leads:
+        if ranks.from_leader(None):
+            write_weights(joined_stage(output, fingerprint))
+        return Record(**ranks.from_leader(None))
+
     record = read_record(output)
     if record and record.fingerprint == fingerprint and record.matches(output):
         notice(f"{output} is up to date")
         clear_leftovers(output.resolve())
-        return record
+        ranks.from_leader(False)
+    else:
+        with staged(output, fingerprint) as stage:
+            sizes = job.checkpoint.source.files
+            stage.require_space(
+                sum(shard.nbytes for shard in lay_out(job.plan))
+                + sum(sizes[name] for name in job.plan.companions)
+            )
+            ranks.from_leader(True)
+            record = finish_folder(job, stage.folder, write_weights(stage))
+    ranks.from_leader(asdict(record))
+    return record
 
-    source, shards = job.checkpoint.source, lay_out(job.plan)
-    with staged(output, fingerprint) as stage:
-        stage.require_space(
-            sum(shard.nbytes for shard in shards) + sum(source.files[name] for name in job.plan.companions)
-        )
-        weights = _final_weights(job, stage.work)
-        with progress(f"Writing {output}", job.plan.parameters) as advance:
-            hashes = {
-                shard.name: write_shard(
-                    shard, weights, stage.folder / shard.name, stage.work / f"{shard.name}.journal", advance
-                )
-                for shard in shards
-            }
-        write_json(stage.folder / INDEX, shard_index(job.plan, shards))
-        return finish_folder(job, stage.folder, hashes)
+
+def _facts(job: Job) -> dict[str, Any]:
+    """The fingerprint will not do: it holds paths and file times, which differ from machine to machine."""
+    options = {f"the option {name}": value for name, value in asdict(job.options).items()}
+    return options | checkpoint_facts(job.checkpoint) | {"the plan": short_hash(repr(job.plan).encode())}
 
 
 def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Record:

@@ -45,8 +45,7 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
     """Build `output`. What a killed run left is kept only if it had the same fingerprint."""
     output = output.resolve()
     check_vacant(output)
-    root = output.with_name(f".{output.name}.partial")
-    stage = Stage(root / "folder", root / fingerprint)
+    root, stage = _root(output), _stage(output, fingerprint)
     with _locked(root, output):
         resumed = stage.work.is_dir()
         if resumed:
@@ -74,9 +73,27 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
         shutil.rmtree(root)
 
 
+def joined_stage(output: Path, fingerprint: str) -> Stage:
+    """The stage that rank 0 holds, as another rank sees it."""
+    stage = _stage(output.resolve(), fingerprint)
+    if not stage.work.is_dir():
+        raise InputError(
+            f"Rank 0's {output} is not this machine's. Give -o a folder on a disk that all of them share."
+        )
+    return stage
+
+
 def clear_leftovers(output: Path) -> None:
     """Remove what a run left when it was killed just after its output appeared."""
-    shutil.rmtree(output.with_name(f".{output.name}.partial"), ignore_errors=True)
+    shutil.rmtree(_root(output), ignore_errors=True)
+
+
+def _root(output: Path) -> Path:
+    return output.with_name(f".{output.name}.partial")
+
+
+def _stage(output: Path, fingerprint: str) -> Stage:
+    return Stage(_root(output) / "folder", _root(output) / fingerprint)
 
 
 @contextmanager

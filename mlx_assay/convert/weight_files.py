@@ -1,0 +1,92 @@
+"""Fill a stage with a Plan's weight files, on one rank or several."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint.reader import INDEX
+from mlx_assay.convert.encode import Piece
+from mlx_assay.convert.plan import Plan
+from mlx_assay.convert.record import file_sha256, write_json
+from mlx_assay.convert.shards import Shard, lay_out, shard_index
+from mlx_assay.convert.shares import Step, share_of, whole
+from mlx_assay.convert.staging import Stage
+from mlx_assay.convert.writer import Rows, create_file, element_count, intact_rows, thread_count, write_run
+from mlx_assay.distributed.ranks import ALONE, Ranks
+from mlx_assay.progress import notice, progress
+
+
+def write_weight_files(
+    plan: Plan,
+    weights: Mapping[str, LazyTensor],
+    stage: Stage,
+    description: str,
+    steps: Sequence[Step] | None = None,
+    ranks: Ranks = ALONE,
+) -> dict[str, str]:
+    """Write what the files lack, and the index. Rank 0 gets each file's sha256, and the others nothing.
+
+    Without `steps` the tensors are written in the files' order, which gives the hashes with no second pass.
+    """
+    shards = lay_out(plan)
+    steps = steps or [[whole(tensor) for tensor in plan.tensors]]
+    if ranks.leads:
+        for shard in shards:
+            create_file(shard, stage)
+    done = ranks.from_leader(_intact(shards, stage) if ranks.leads else None)
+    share = share_of(steps, ranks.rank, ranks.size)
+    hashes = _write(shards, _missing(share, done), weights, stage, description)
+    ranks.wait()
+    if not ranks.leads:
+        return {}
+    # A network disk can lose what one machine wrote beside another's bytes.
+    if ranks.size > 1 and (lost := _missing(steps, _intact(shards, stage))):
+        notice("Some of what the ranks wrote did not reach this disk intact")
+        _write(shards, lost, weights, stage, description)
+    write_json(stage.folder / INDEX, shard_index(plan, shards))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        names = [shard.name for shard in shards]
+        digests = pool.map(lambda name: hashes.get(name) or file_sha256(stage.folder / name), names)
+        return dict(zip(names, digests, strict=True))
+
+
+def _intact(shards: Sequence[Shard], stage: Stage) -> list[Rows]:
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return [rows for held in pool.map(lambda shard: intact_rows(shard, stage), shards) for rows in held]
+
+
+def _missing(steps: Sequence[Step], done: Sequence[Rows]) -> list[Step]:
+    """The steps less these rows, which a run with other steps may have written."""
+    written: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for name, start, stop in sorted(done):
+        written[name].append((start, stop))
+
+    def gaps(portion: Piece) -> Iterator[Piece]:
+        position = portion.start
+        for start, stop in [*written[portion.tensor.name], (portion.stop, portion.stop)]:
+            if position < (end := min(start, portion.stop)):
+                yield Piece(portion.tensor, position, end)
+            position = max(position, stop)
+
+    return [left for step in steps if (left := [gap for portion in step for gap in gaps(portion)])]
+
+
+def _write(
+    shards: Sequence[Shard],
+    steps: Sequence[Step],
+    weights: Mapping[str, LazyTensor],
+    stage: Stage,
+    description: str,
+) -> dict[str, str]:
+    """The sha256 of each file that a single run wrote from start to end."""
+    hashes = {}
+    file_of = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
+    with progress(description, sum(element_count(portion) for step in steps for portion in step)) as advance:
+        for step in steps:
+            for shard in shards:
+                if run := [portion for portion in step if file_of[portion.tensor.name] == shard.name]:
+                    digest = write_run(shard, run, weights, stage, advance)
+                    if run == [whole(tensor) for tensor in shard.tensors]:
+                        hashes[shard.name] = digest
+    return hashes

@@ -1,0 +1,1 @@
+"""One model on the processes that `mlx.launch` starts."""

@@ -1,0 +1,105 @@
+"""The processes that `mlx.launch` started for one command. A process that runs alone is rank 0 of 1."""
+
+import faulthandler
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_assay import __version__
+from mlx_assay.errors import InputError
+from mlx_assay.progress import notice
+
+_JOIN_SECONDS = 30
+_SHOWN_CHARACTERS = 80
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    links: tuple[int, ...] = ()
+    """The descriptors of the ring's connections to this rank's neighbours."""
+
+    @property
+    def leads(self) -> bool:
+        """Rank 0 does whatever must be done only once, such as printing the result."""
+        return self.rank == 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's JSON value, in order. It returns once all have called it."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value, default=str).encode()
+        longest = max(mx.distributed.all_gather(mx.array([len(text)])).tolist())
+        texts = mx.distributed.all_gather(mx.array(memoryview(text.ljust(longest))))
+        return [json.loads(bytes(padded)) for padded in texts.reshape(self.size, longest).tolist()]
+
+    def from_leader(self, value: Any) -> Any:
+        """Rank 0's JSON value, on every rank."""
+        return self.gather(value if self.leads else None)[0]
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def agree(self, facts: dict[str, Any]) -> None:
+        """Refuse, on every rank, unless all state the same facts. A key names its fact to the user."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if first.get(name) != theirs.get(name):
+                    raise InputError(
+                        f"The ranks differ in {name}: rank 0 has {_shown(first.get(name))}, and rank {rank} "
+                        f"has {_shown(theirs.get(name))}. Give every machine the same command and files."
+                    )
+
+
+ALONE = Ranks()
+
+
+def _shown(value: Any) -> str:
+    text = str(value)
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…"
+
+
+@contextmanager
+def launched(task: str) -> Iterator[Ranks]:
+    """The ranks of this launch, which enter and leave together. If one dies, this process exits."""
+    if (ranks := this_rank()).size == 1:
+        yield ranks
+        return
+    from mlx_assay.distributed.watch import ending_with_neighbours
+
+    with ending_with_neighbours(ranks.rank, ranks.links):
+        ranks.agree({"the task": task, "mlx-assay's version": __version__, "MLX's version": mx.__version__})
+        yield ranks
+        ranks.wait()
+
+
+@cache
+def this_rank() -> Ranks:
+    """Join the launch, if this process is part of one."""
+    if not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
+        return ALONE
+    from mlx_assay.distributed.watch import open_sockets
+
+    notice(f"Waiting up to {_JOIN_SECONDS} s for the other ranks")
+    is_ring, before = "MLX_HOSTFILE" in os.environ, open_sockets()
+    with open(os.devnull, "w") as silent:  # noqa: PTH123
+        # MLX waits for ever and holds the interpreter's lock meanwhile. This timer needs no lock.
+        faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True, file=silent)
+        try:
+            # Unless strict, every rank that fails to join would carry on alone.
+            group = mx.distributed.init(strict=True)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(
+                f"Cannot join the other ranks: {error} Check the hosts and ports given to mlx.launch."
+            ) from None
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    return Ranks(group.rank(), group.size(), tuple(open_sockets() - before) if is_ring else ())
