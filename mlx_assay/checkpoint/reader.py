@@ -1,28 +1,24 @@
 """Open a source as a config and lazy tensors."""
 
+import codecs
 import hashlib
 import json
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-from mlx_assay.checkpoint.safetensors import read_header
+from mlx_assay.checkpoint.companions import companion_names, has_harmful_bom
+from mlx_assay.checkpoint.quantized import Packed, decode
+from mlx_assay.checkpoint.shards import read_shards, refuse_gguf
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
 from mlx_assay.errors import InputError
 
 CONFIG = "config.json"
-SINGLE_SHARD = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-
-# In lower case. `*.py` is a tokenizer's or processor's remote code, which is copied and never run.
-_COMPANIONS = (
-    *("tokenizer*", "*.model", "*.tiktoken", "vocab*.json", "vocab*.txt", "merges.txt", "tekken.json"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*"),
-    *("generation_config.json", "*processor_config.json", "*.py"),
-    *("licen[cs]e*", "notice*", "use_policy*", "copying*"),
-)
 
 
 @dataclass(frozen=True)
@@ -30,32 +26,44 @@ class Checkpoint:
     source: Source
     config: Config
     tensors: dict[str, LazyTensor]
+    """Floats where the source is GPTQ, AWQ, FP8 or the like. An MLX folder's are as it stores them."""
     shard_of: dict[str, str]
-    """The file that holds each tensor."""
+    """The file that holds each tensor, and each stored part of a decoded one."""
     is_mlx: bool
     """Whether the tensors are in MLX's layout already."""
+    packed: Mapping[str, Packed] = field(default_factory=dict)
+    """The decoded tensors that MLX can store with the source's own codes."""
+    notes: tuple[str, ...] = ()
+    decoded_from: str | None = None
+    """The quantization, such as gptq, that the files have and `tensors` no longer do."""
 
     @property
     def companions(self) -> list[str]:
         """The files that travel with a model: tokenizer, templates, processor settings and licence."""
-        return [
-            name
-            for name in self.source.files
-            if any(
-                fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/")
-                for pattern in _COMPANIONS
-            )
-        ]
+        return companion_names(self.source)
 
     def folder(self) -> Path:
         """A local folder with the config and the companions, for tokenizers. It may lack the weights."""
-        for name in self.companions:
-            self.source.path(name)
-        return self.source.path(CONFIG).parent
+        marked = [name for name in (CONFIG, *self.companions) if has_harmful_bom(self.source, name)]
+        return Path(self._copy_without_boms.name) if marked else self.source.path(CONFIG).parent
+
+    @cached_property
+    def _copy_without_boms(self) -> tempfile.TemporaryDirectory[str]:
+        copy = tempfile.TemporaryDirectory(prefix="mlx-assay-")
+        for name in (CONFIG, *self.companions):
+            target = Path(copy.name, name)
+            target.parent.mkdir(exist_ok=True)
+            target.write_bytes(self.source.path(name).read_bytes().removeprefix(codecs.BOM_UTF8))
+        return copy
 
     def json(self, name: str) -> Config:
         """A JSON companion, or nothing if the source lacks it."""
         return read_json(self.source.path(name)) if name in self.source.files else {}
+
+    def download(self) -> None:
+        """Fetch every file that conversion reads."""
+        for name in sorted({*self.companions, *self.shard_of.values()}):
+            self.source.path(name)
 
     def fingerprint(self) -> str:
         """A hash that changes with any file that conversion reads. It reads none of them."""
@@ -64,34 +72,26 @@ class Checkpoint:
         return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
-def open_checkpoint(source: str | Path, revision: str | None = None) -> Checkpoint:
-    """Read the config and the weight headers of a folder or a Hub id."""
-    files = open_source(source, revision)
-    if CONFIG not in files.files:
-        raise InputError(f"{source} has no {CONFIG}. Give a Hugging Face model's folder or Hub id.")
-    config = read_json(files.path(CONFIG))
-    tensors: dict[str, LazyTensor] = {}
-    shard_of: dict[str, str] = {}
-    is_mlx = False
-    for shard in _shard_names(files):
-        held, metadata = read_header(files, shard)
-        tensors.update(held)
-        shard_of.update(dict.fromkeys(held, shard))
-        is_mlx |= metadata.get("format") == "mlx"
-    return Checkpoint(files, config, tensors, shard_of, is_mlx)
-
-
-def _shard_names(source: Source) -> list[str]:
-    """The weight files, chosen as transformers chooses: a single file wins over an index."""
-    if SINGLE_SHARD in source.files:
-        return [SINGLE_SHARD]
-    if INDEX not in source.files:
-        raise InputError(f"{source.id} has neither {SINGLE_SHARD} nor {INDEX}. Download its weights.")
-    weight_map = read_json(source.path(INDEX)).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise InputError(f"{INDEX} has no valid weight_map. Download it again.")
-    shards = sorted(set(weight_map.values()))
-    for shard in shards:
-        if shard not in source.files:
-            raise InputError(f"{INDEX} lists {shard}, which {source.id} does not hold. Download it again.")
-    return shards
+def open_checkpoint(source: str | Path | Source, revision: str | None = None) -> Checkpoint:
+    """Read the config and the weight headers of a folder or a Hub id. Any adapter in it is left aside."""
+    if isinstance(source, str | Path):
+        source = open_source(source, revision)
+    if CONFIG not in source.files:
+        refuse_gguf(source)
+        raise InputError(f"{source.id} has no {CONFIG}. Give a Hugging Face model's folder or Hub id.")
+    config = read_json(source.path(CONFIG))
+    tensors, shard_of, is_mlx = read_shards(source)
+    if is_mlx or isinstance(config.get("quantization"), dict):
+        return Checkpoint(source, config, tensors, shard_of, is_mlx=True)
+    decoded = decode(source, config, tensors)
+    shard_of |= {name: shard_of[codes] for name, codes in decoded.codes_of.items()}
+    return Checkpoint(
+        source,
+        decoded.config,
+        decoded.tensors,
+        shard_of,
+        is_mlx=False,
+        packed=decoded.packed,
+        notes=decoded.notes,
+        decoded_from=decoded.method,
+    )

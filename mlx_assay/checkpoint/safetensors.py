@@ -6,18 +6,16 @@ part of a tensor and to write a header before its data exists.
 
 import json
 import math
-import mmap
-from collections.abc import Callable, Iterable
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from mlx_assay.checkpoint.source import Source
+from mlx_assay.checkpoint.stored import MAX_AXES, MAX_AXIS_LENGTH, stored_tensor
 from mlx_assay.checkpoint.tensor import LazyTensor
-from mlx_assay.checkpoint.text import MAX_TEXT_BYTES, parse_object
+from mlx_assay.checkpoint.text import LFS_POINTER, MAX_TEXT_BYTES, parse_object
 from mlx_assay.errors import InputError
 
 DTYPES: dict[str, np.dtype] = {
@@ -33,58 +31,73 @@ DTYPES: dict[str, np.dtype] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
-# Faulting the pages in with one call is several times cheaper than one fault at a time.
-_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 _LENGTH_BYTES = 8
+# Most headers fit, and so take one request to the Hub.
+_FIRST_READ = 1 << 16
+
+
+class _Entry(NamedTuple):
+    begin: int
+    end: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def read_weights_start(source: Source, name: str) -> bytes:
+    """The first bytes of a weight file, unless they show that it is something else."""
+    start = source.read(name, 0, _FIRST_READ)
+    if start.startswith(LFS_POINTER.encode()):
+        raise InputError(f"{name} is a Git LFS pointer, not weights. Run `git lfs pull` in {source.id}.")
+    if start.startswith(b"GGUF"):
+        raise InputError(f"{name} is a GGUF file. Convert the Hugging Face model that it was made from.")
+    return start
 
 
 def read_header(source: Source, name: str) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """The tensors and the metadata of one file. Its data is neither read nor downloaded."""
     size = source.files[name]
-    start = source.read_start(name, min(size, _LENGTH_BYTES))
-    if start == b"version ":
-        raise InputError(f"{name} is a Git LFS pointer, not weights. Run `git lfs pull` in {source.id}.")
-    data_start = _LENGTH_BYTES + int.from_bytes(start, "little")
+    start = read_weights_start(source, name)
+    data_start = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if data_start > size:
         raise InputError(f"{name} is truncated or is not a safetensors file. Download it again.")
     if data_start > MAX_TEXT_BYTES:
         raise InputError(f"The header of {name} is past the limit of 100 MB. Download it again.")
-    header = parse_object(source.read_start(name, data_start)[_LENGTH_BYTES:], f"The header of {name}")
+    if data_start > len(start):
+        start += source.read(name, len(start), data_start)
+    text = start[_LENGTH_BYTES:data_start].decode(errors="replace")
+    header = parse_object(text, f"The header of {name}")
     metadata = header.pop("__metadata__", None)
-    locate = partial(source.path, name)
-    tensors = {}
-    for key, entry in header.items():
-        shape, dtype, begin, end = _parse_entry(entry, key, name)
-        if data_start + end > size:
+    entries = {key: _parse_entry(entry, key, name) for key, entry in header.items()}
+    covered = 0
+    for key in sorted(entries, key=lambda key: entries[key][:2]):
+        if entries[key].begin != covered:
+            raise _damaged(name, key)
+        covered = entries[key].end
+        if data_start + covered > size:
             raise InputError(f"{name} is truncated: it ends before tensor {key}. Download it again.")
-        tensors[key] = LazyTensor(shape, dtype, partial(map_elements, locate, data_start + begin, dtype))
+    if data_start + covered != size:
+        raise InputError(f"{name} is longer than its header says. Download it again.")
+    tensors = {
+        key: stored_tensor(source, name, data_start + begin, shape, dtype)
+        for key, (begin, _, shape, dtype) in entries.items()
+    }
     return tensors, metadata if isinstance(metadata, dict) else {}
 
 
-def _parse_entry(entry: Any, key: str, name: str) -> tuple[tuple[int, ...], np.dtype, int, int]:
+def _parse_entry(entry: Any, key: str, name: str) -> _Entry:
     match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [begin, end]} if all(
-            type(number) is int and number >= 0 for number in (*shape, begin, end)
-        ):
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if len(
+            shape
+        ) <= MAX_AXES and all(type(length) is int and 0 <= length <= MAX_AXIS_LENGTH for length in shape):
             if code not in DTYPES:
-                raise InputError(f"Tensor {key} in {name} has the unsupported dtype {code}.")
+                raise InputError(f"Tensor {key} in {name} has the dtype {code}. Export it as BF16.")
             if end - begin == math.prod(shape) * DTYPES[code].itemsize:
-                return tuple(shape), DTYPES[code], begin, end
-    raise InputError(f"The header of {name} is damaged at tensor {key}. Download it again.")
+                return _Entry(begin, end, tuple(shape), DTYPES[code])
+    raise _damaged(name, key)
 
 
-def map_elements(
-    locate: Callable[[], Path], offset: int, dtype: np.dtype, start: int, stop: int
-) -> np.ndarray:
-    """Elements `[start, stop)` of an array at `offset`. Their pages leave memory with the result."""
-    if start == stop:
-        return np.empty(0, dtype)
-    first = offset + start * dtype.itemsize
-    skipped = first % mmap.ALLOCATIONGRANULARITY
-    length = skipped + (stop - start) * dtype.itemsize
-    with locate().open("rb") as file:
-        pages = mmap.mmap(file.fileno(), length, _MAP_FLAGS, mmap.PROT_READ, offset=first - skipped)
-    return np.frombuffer(pages, np.uint8, offset=skipped).view(dtype)
+def _damaged(name: str, key: str) -> InputError:
+    return InputError(f"The header of {name} is damaged at tensor {key}. Download it again.")
 
 
 def encode_header(

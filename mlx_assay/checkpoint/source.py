@@ -1,10 +1,15 @@
 """Where a checkpoint's files are: a folder here, or a Hub repo."""
 
+import os
 import re
 from pathlib import Path
 from typing import Protocol
+from urllib.parse import unquote
 
 from mlx_assay.errors import InputError
+
+_HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
+_HUB_PAGE = rf"(?P<id>{_HUB_ID})(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+)[^?#]*)?"
 
 
 class Source(Protocol):
@@ -18,11 +23,20 @@ class Source(Protocol):
     def path(self, name: str) -> Path:
         """The file on this machine, downloaded first if need be."""
 
-    def read_start(self, name: str, length: int) -> bytes:
-        """The first bytes of a file, without downloading the rest."""
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        """Bytes `[start, stop)` of a file, or as many as it has, without downloading the rest."""
+
+    def is_local(self, name: str) -> bool:
+        """Whether `path` would download nothing."""
 
     def version(self, name: str) -> str:
         """A string that changes whenever the file does."""
+
+
+def read_range(path: Path, start: int, stop: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(stop - start)
 
 
 class FolderSource:
@@ -40,9 +54,11 @@ class FolderSource:
     def path(self, name: str) -> Path:
         return self.folder / name
 
-    def read_start(self, name: str, length: int) -> bytes:
-        with self.path(name).open("rb") as file:
-            return file.read(length)
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        return read_range(self.path(name), start, stop)
+
+    def is_local(self, name: str) -> bool:
+        return True
 
     def version(self, name: str) -> str:
         status = self.path(name).stat()
@@ -50,18 +66,31 @@ class FolderSource:
 
 
 def open_source(source: str | Path, revision: str | None = None) -> Source:
-    """A folder if one has this name, and otherwise a Hub repo."""
-    path = Path(source).expanduser()
-    if path.is_dir():
+    """A folder if one has this name, and otherwise a Hub repo, by its id or the address of its page."""
+    # Unlike pathlib's, these take any text: the name of an adapter's base comes from its config.
+    path = os.path.expanduser(source)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
         if revision:
             raise InputError(f"--revision applies to Hub repos, and {source} is a folder. Leave it out.")
-        return FolderSource(path)
-    if path.exists():
+        return FolderSource(Path(path))
+    if path.lower().endswith(".gguf"):
+        raise InputError(f"{source} is a GGUF file. Convert the Hugging Face model that it was made from.")
+    if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{source} is a file. Give the folder that holds config.json and the weights.")
-    if isinstance(source, Path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    named = None if isinstance(source, Path) else _parse_hub_name(source.strip())
+    if named is None:
         raise InputError(
             f"{source} is neither a folder nor a Hub id such as microsoft/Phi-3.5-mini-instruct."
         )
     from mlx_assay.checkpoint.hub import HubSource
 
-    return HubSource(source, revision)
+    return HubSource(named[0], revision or named[1])
+
+
+def _parse_hub_name(text: str) -> tuple[str, str | None] | None:
+    """The id and the revision. An address only names a repo: requests go to the configured endpoint."""
+    if page := re.fullmatch(
+        rf"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://){_HUB_PAGE}/?(?:[?#].*)?", text
+    ):
+        return page["id"], page["revision"] and unquote(page["revision"])
+    return (text, None) if re.fullmatch(_HUB_ID, text) else None

@@ -18,10 +18,26 @@ class LazyTensor:
     read_flat: Callable[[int, int], np.ndarray] = field(repr=False, compare=False)
     """Elements `[start, stop)` in row-major order. The result may be a read-only view of a mapped file."""
 
-    @classmethod
-    def of(cls, array: np.ndarray) -> "LazyTensor":
+    @staticmethod
+    def of(array: np.ndarray) -> "LazyTensor":
         flat = array.reshape(-1)
-        return cls(array.shape, array.dtype, lambda start, stop: flat[start:stop])
+        return LazyTensor(array.shape, array.dtype, lambda start, stop: flat[start:stop])
+
+    @staticmethod
+    def by_rows(
+        shape: tuple[int, ...], dtype: np.dtype, rows: Callable[[int, int], np.ndarray]
+    ) -> "LazyTensor":
+        """From a function that gives rows `[start, stop)` of the tensor seen as `[rows, last axis]`."""
+        length = shape[-1]
+
+        def read_flat(start: int, stop: int) -> np.ndarray:
+            if start == stop:
+                return np.empty(0, dtype)
+            first = start // length
+            flat = rows(first, -(-stop // length)).astype(dtype, copy=False).reshape(-1)
+            return flat[start - first * length : stop - first * length]
+
+        return LazyTensor(shape, dtype, read_flat)
 
     @property
     def size(self) -> int:
@@ -37,3 +53,12 @@ class LazyTensor:
 
     def read(self) -> np.ndarray:
         return self.read_flat(0, self.size).reshape(self.shape)
+
+    def read_rows(self, start: int, stop: int) -> np.ndarray:
+        """`[stop - start, last axis]`, counting rows through all the other axes."""
+        length = self.shape[-1]
+        return self.read_flat(start * length, stop * length).reshape(stop - start, length)
+
+    def peek(self, start: int, stop: int) -> np.ndarray:
+        """A few elements, without downloading their file where that can be helped."""
+        return self.read_flat(start, stop)

@@ -9,27 +9,48 @@ from mlx_assay.errors import InputError
 Config = dict[str, Any]
 
 MAX_TEXT_BYTES = 100_000_000
+MAX_JSON_DEPTH = 64
+# 100 MB of empty lists would take gigabytes once parsed.
+MAX_JSON_VALUES = 10_000_000
+LFS_POINTER = "version https://git-lfs"
 
 
 def read_text(path: Path) -> str:
     """A UTF-8 file, with or without a BOM, and with any line ending."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is past the limit of 100 MB. Check that it is the right file.")
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            # A pipe has no size, so what is read is bounded too.
+            fits = path.stat().st_size <= MAX_TEXT_BYTES
+            if fits and len(text := file.read(MAX_TEXT_BYTES + 1)) <= MAX_TEXT_BYTES:
+                return text
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    raise InputError(f"{path} is past the limit of 100 MB. Check that it is the right file.")
 
 
-def parse_object(text: str | bytes, name: str) -> Config:
+def parse_object(text: str, name: str) -> Config:
+    advice = "Mend it or download it again."
+    if text.startswith(LFS_POINTER):
+        raise InputError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
+        raise InputError(f"{name} is past the limit of {MAX_JSON_VALUES:,} JSON values. {advice}")
+    too_deep = InputError(f"{name} is nested past the limit of {MAX_JSON_DEPTH} levels. {advice}")
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}). Mend it or download it again.") from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InputError(f"{name} is not valid JSON ({error}). {advice}") from None
     if not isinstance(value, dict):
-        raise InputError(f"{name} must hold a JSON object. Mend it or download it again.")
+        raise InputError(f"{name} must hold a JSON object. {advice}")
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
     return value
 
 

@@ -6,9 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.convert.plan import PlannedTensor
 from mlx_assay.errors import InputError
+from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.quantize.kernel import NotFinite, check_finite, quantize
+from mlx_assay.quantize.width import Width
 
 # Large enough to hide Python's cost, and small enough that a piece's output is hashed from the CPU's cache.
 PIECE_ELEMENTS = 1 << 21
@@ -50,6 +53,8 @@ def encode(piece: Piece, weights: Mapping[str, LazyTensor]) -> list[np.ndarray]:
         ready = [(weights[part.name], part.dtype) for part in tensor.stored]
         return [part.read_flat(*piece.scaled(part.size)).astype(dtype, copy=False) for part, dtype in ready]
     weight = weights[tensor.name]
+    if isinstance(weight, MappedTensor) and weight.packed and keeps_codes(weight.packed, tensor.width):
+        return _repacked(piece, weight.packed)
     source = weight.read_flat(*piece.scaled(tensor.size))
     with np.errstate(over="ignore", invalid="ignore"):
         values = source.astype(tensor.dtype, copy=False)
@@ -61,6 +66,31 @@ def encode(piece: Piece, weights: Mapping[str, LazyTensor]) -> list[np.ndarray]:
         except NotFinite:
             raise _refusal(tensor, source) from None
     return [values]
+
+
+def keeps_codes(packed: Packed, width: Width | None) -> bool:
+    """Whether a quantized source can be stored at this width with no second rounding."""
+    if width is None or not packed.parts:
+        return False
+    return (width.bits, width.mode) == (
+        packed.bits,
+        packed.mode,
+    ) and packed.group_size % width.group_size == 0
+
+
+def _repacked(piece: Piece, packed: Packed) -> list[np.ndarray]:
+    """Where the groups are smaller than the source's, each takes the scale and bias of the one around it."""
+    parts = []
+    for part, stored in zip(packed.parts, piece.tensor.stored, strict=True):
+        source = part.read_rows(piece.start, piece.stop)
+        with np.errstate(over="ignore", invalid="ignore"):
+            values = source.astype(stored.dtype, copy=False)
+            is_nan_scale = packed.mode.startswith("mx") and part.dtype == np.uint8 and (source == 0xFF).any()
+            if is_nan_scale or (part.is_float and not np.isfinite(values).all()):
+                raise _refusal(piece.tensor, np.array(np.nan) if is_nan_scale else source)
+        repeats = stored.shape[-1] // part.shape[-1]
+        parts.append(values if repeats == 1 else np.repeat(values, repeats, axis=1))
+    return parts
 
 
 def _refusal(tensor: PlannedTensor, source: np.ndarray) -> InputError:

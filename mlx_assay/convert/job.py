@@ -8,12 +8,13 @@ from pathlib import Path
 import mlx.nn as nn
 
 from mlx_assay import __version__
-from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan
 from mlx_assay.convert.planner import make_plan, with_quantization_config
-from mlx_assay.convert.sources import open_weights
+from mlx_assay.convert.sources import float_source, map_checkpoint
 from mlx_assay.models.family import Family
 from mlx_assay.models.mapping import MappedTensor
 
@@ -36,9 +37,11 @@ class Job:
         return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
 
 
-def plan_job(source: str | Path, revision: str | None, options: Options) -> Job:
+def plan_job(source: str | Path | Source, revision: str | None, options: Options) -> Job:
     """Plan from headers alone. Only a budget reads the weights, to measure them."""
-    checkpoint, family, config, model, weights = open_weights(open_checkpoint(source, revision), options)
+    checkpoint, family, config, model, weights = map_checkpoint(
+        float_source(source, revision, options), options
+    )
     plan = make_plan(checkpoint, family, config, model, weights, options)
     job = Job(checkpoint, family, model, weights, options, plan)
     if not options.has_budget:

@@ -2,14 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 
 import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.convert.encode import keeps_codes
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.rules import preset_bits
@@ -30,7 +32,8 @@ def make_plan(
     weights: Mapping[str, MappedTensor],
     options: Options,
 ) -> Plan:
-    quantizes = options.width is not None or any(rule.width for rule in options.parsed_rules)
+    packed = {} if options.dequantize else {name: w.packed for name, w in weights.items() if w.packed}
+    quantizes = bool(packed or options.width or any(rule.width for rule in options.parsed_rules))
     dtype = _model_dtype(config, weights, options, quantizes)
     may_cast = getattr(model, "cast_predicate", lambda _: True)
 
@@ -56,14 +59,18 @@ def make_plan(
     quantizable = [
         tensor for tensor in tensors if tensor.name.endswith(".weight") and tensor.module in modules
     ]
-    wanted = _wanted_widths(quantizable, model, modules, options)
+    wanted = _wanted_widths(quantizable, model, modules, packed, options)
     widths = {tensor.name: _fitted(wanted[tensor.name], tensor.shape[-1]) for tensor in quantizable}
     config = config | {"dtype": dtype.name, "torch_dtype": dtype.name}
     plan = Plan(
         config,
         tuple(replace(tensor, width=widths.get(tensor.name)) for tensor in tensors),
         tuple(checkpoint.companions),
-        _notes(quantizable, wanted, widths),
+        (
+            *checkpoint.notes,
+            *_notes(quantizable, wanted, widths),
+            *_source_notes(checkpoint, weights, widths, options),
+        ),
     )
     return with_quantization_config(plan, model)
 
@@ -108,7 +115,11 @@ def _model_dtype(
 
 
 def _wanted_widths(
-    tensors: Sequence[PlannedTensor], model: nn.Module, modules: Mapping[str, nn.Module], options: Options
+    tensors: Sequence[PlannedTensor],
+    model: nn.Module,
+    modules: Mapping[str, nn.Module],
+    packed: Mapping[str, Packed],
+    options: Options,
 ) -> dict[str, Width | None]:
     if options.experts_only and not any(tensor.role == "expert" for tensor in tensors):
         raise InputError("This model has no experts. Leave out --experts-only.")
@@ -125,7 +136,16 @@ def _wanted_widths(
             return Width(choice["bits"], choice["group_size"], choice.get("mode", "affine"))
         return default if choice else None
 
-    wanted = {tensor.name: usual_width(tensor) for tensor in tensors}
+    def width_for(tensor: PlannedTensor) -> Width | None:
+        """A quantized source keeps its width, unless the options ask for other bits, groups or mode."""
+        usual = usual_width(tensor)
+        if tensor.name not in packed:
+            return usual
+        stored = Width(*packed[tensor.name][:3])
+        is_open = options.group_size is None and options.mode == "affine" and options.method == "rtn"
+        return stored if not default or (is_open and usual and usual.bits == stored.bits) else usual
+
+    wanted = {tensor.name: width_for(tensor) for tensor in tensors}
     for rule in options.parsed_rules:
         wanted |= {tensor.name: rule.width for tensor in rule.select(tensors)}
     return wanted
@@ -157,3 +177,32 @@ def _notes(
         + (f" and {len(modules) - 1} more." if len(modules) > 1 else ".")
         for (group_size, inputs, width), modules in changed.items()
     )
+
+
+def _source_notes(
+    checkpoint: Checkpoint,
+    weights: Mapping[str, MappedTensor],
+    widths: Mapping[str, Width | None],
+    options: Options,
+) -> Iterator[str]:
+    """What becomes of a quantized source's codes."""
+    coded = {
+        name: w.packed for name, w in weights.items() if not checkpoint.packed.keys().isdisjoint(w.sources)
+    }
+    may_keep = options.method == "rtn" and not options.has_budget
+    kept = [
+        name
+        for name, packed in coded.items()
+        if may_keep and packed and keeps_codes(packed, widths.get(name))
+    ]
+    rounded = sum(widths.get(name) is not None for name in coded) - len(kept)
+    if kept:
+        shown = ", ".join(sorted({str(widths[name]) for name in kept}))
+        yield f"{len(kept)} weights keep the source's own codes ({shown}), with no second rounding."
+    if rounded:
+        yield (
+            f"{rounded} weights are quantized already and are rounded again, so the errors add up. "
+            "The float model would give a better result."
+        )
+    if (floats := len(coded) - len(kept) - rounded) and not options.dequantize:
+        yield f"{floats} of the source's quantized weights are written as floats."

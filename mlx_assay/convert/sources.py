@@ -1,12 +1,22 @@
-"""From a checkpoint to the model that it describes, with every weight in place and still unread."""
+"""From a source to the model that it describes, with every weight in place and still unread."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import mlx.nn as nn
 
-from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, read_adapter, with_adapter
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.shards import has_weights
+from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.checkpoint.tied import with_tie_settled
+from mlx_assay.convert.dequantize import dequantized
 from mlx_assay.convert.options import Options
 from mlx_assay.errors import InputError
+from mlx_assay.models.config import is_tied
 from mlx_assay.models.family import Family, family_for
 from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors
 
@@ -19,15 +29,63 @@ class SourceModel(NamedTuple):
     weights: dict[str, MappedTensor]
 
 
+def float_source(source: str | Path | Source, revision: str | None, options: Options) -> Checkpoint:
+    """The source as the options make it: floats under its own names, with any adapter merged in."""
+    files = open_source(source, revision) if isinstance(source, str | Path) else source
+    dtype = FLOAT_DTYPES[options.dtype] if options.dtype else None
+    is_adapter = ADAPTER_CONFIG in files.files and not (CONFIG in files.files and has_weights(files))
+    # transformers applies a PEFT adapter that lies beside the weights. mlx-lm leaves its own aside.
+    has_adapter = ADAPTER_CONFIG in files.files and any(n.startswith("adapter_model.") for n in files.files)
+    adapters = [read_adapter(files)] if is_adapter or has_adapter else []
+    checkpoint = _as_floats(
+        _base_of(files, adapters[0].base) if is_adapter else open_checkpoint(files), options
+    )
+    notes = [f"The adapter in {files.id} is merged in."] if adapters else []
+    if options.adapter and not (adapters and open_source(options.adapter).id == files.id):
+        adapters.append(read_adapter(open_source(options.adapter)))
+    if ADAPTER_CONFIG in files.files and not adapters:
+        notes.append(f"{ADAPTER_CONFIG} is left aside. If its adapter belongs in the model, add --adapter.")
+    for adapter in adapters:
+        # A changed weight loses its codes, and keeps its width.
+        checkpoint = replace(with_adapter(checkpoint, adapter, dtype), packed=checkpoint.packed)
+    # A folder's record must name what opens this model again, and the base alone would not.
+    checkpoint.source.id, checkpoint.source.revision = files.id, files.revision
+    return replace(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
 def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:
-    if checkpoint.config.get("quantization_config") or checkpoint.config.get("quantization"):
-        raise InputError(f"{checkpoint.source.id} is quantized already. Convert the float model instead.")
+    """For a checkpoint as it was opened. No adapter is merged."""
+    return map_checkpoint(_as_floats(checkpoint, options), options)
+
+
+def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
+    """For the result of `float_source`."""
     family = family_for(checkpoint.config)
-    config = family.translate_config(checkpoint)
     try:
+        config = family.translate_config(checkpoint)
+        if options.cap_context:
+            from mlx_assay.models.decoder_config import cap_context
+
+            config = cap_context(config)
         model = family.build(config)
     except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
-        raise InputError(f"config.json does not describe a {config['model_type']} model: {error}") from None
-    weights = map_tensors(checkpoint.tensors, model)
+        model_type = checkpoint.config["model_type"]
+        raise InputError(f"config.json does not describe a {model_type} model: {error}") from None
+    weights = map_tensors(checkpoint.tensors, model, checkpoint.packed)
     check_fit(weights, model)
     return SourceModel(checkpoint, family, config, model, weights)
+
+
+def _base_of(adapter: Source, base: str | None) -> Checkpoint:
+    way_out = f"Give the model as the source, with --adapter {adapter.id}."
+    if not base:
+        raise InputError(f"{adapter.id} is an adapter that does not name its model. {way_out}")
+    try:
+        return open_checkpoint(base)
+    except InputError as error:
+        raise InputError(f"{error}\nThat is the base model of this adapter. {way_out}") from None
+
+
+def _as_floats(checkpoint: Checkpoint, options: Options) -> Checkpoint:
+    checkpoint = dequantized(checkpoint, FLOAT_DTYPES[options.dtype] if options.dtype else None)
+    return with_tie_settled(checkpoint, is_tied(checkpoint))

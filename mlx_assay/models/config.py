@@ -3,6 +3,7 @@
 import copy
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.tied import TIE, has_head
 
 
 def portable_config(checkpoint: Checkpoint) -> Config:
@@ -11,10 +12,13 @@ def portable_config(checkpoint: Checkpoint) -> Config:
     for section in (config, config.get("text_config")):
         if isinstance(section, dict):
             _spell_out_rope(section)
-    # mlx-lm and transformers default differently, and the tensors tell which holds.
-    has_head = any(name.endswith(("lm_head.weight", "embed_out.weight")) for name in checkpoint.tensors)
-    config.setdefault("tie_word_embeddings", not has_head)
+    config.setdefault(TIE, is_tied(checkpoint))
     return config
+
+
+def is_tied(checkpoint: Checkpoint) -> bool:
+    """mlx-lm and transformers default differently, and the tensors tell which holds."""
+    return bool(checkpoint.config.get(TIE, not has_head(checkpoint)))
 
 
 def _spell_out_rope(config: Config) -> None:

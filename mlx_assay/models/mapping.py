@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import starmap
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,6 +12,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.errors import InputError
 from mlx_assay.models.arrays import mlx_dtype, numpy_dtype, to_mlx, to_numpy
 from mlx_assay.models.spans import Sanitize, Span, cut, trace
@@ -21,9 +23,13 @@ class MappedTensor(LazyTensor):
     sources: tuple[str, ...]
     spans: tuple[Span, ...] | None
     """The runs of source elements that it consists of, or None if `sanitize` computes it."""
+    packed: Packed | None = None
+    """Where the source is quantized in a way that MLX can store."""
 
 
-def map_tensors(tensors: Mapping[str, LazyTensor], model: nn.Module) -> dict[str, MappedTensor]:
+def map_tensors(
+    tensors: Mapping[str, LazyTensor], model: nn.Module, packed: Mapping[str, Packed] | None = None
+) -> dict[str, MappedTensor]:
     """What `model.sanitize` makes of these tensors. No weight is read."""
     sanitize = getattr(model, "sanitize", dict)
     try:
@@ -45,7 +51,8 @@ def map_tensors(tensors: Mapping[str, LazyTensor], model: nn.Module) -> dict[str
     for name, (shape, dtype, sources, spans) in origins.items():
         if spans:
             read = partial(_read_spans, tensors, spans)
-            mapped[name] = MappedTensor(shape, tensors[spans[0].source].dtype, read, sources, spans)
+            kept = _packed_rows(tensors, packed or {}, shape, spans)
+            mapped[name] = MappedTensor(shape, tensors[spans[0].source].dtype, read, sources, spans, kept)
         else:
             mapped[name] = MappedTensor(
                 shape, numpy_dtype(dtype), partial(read_computed, name), sources, None
@@ -82,6 +89,30 @@ def _read_spans(
 ) -> np.ndarray:
     runs = [tensors[span.source].read_flat(span.start, span.stop) for span in cut(spans, start, stop)]
     return runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+
+def _packed_rows(
+    tensors: Mapping[str, LazyTensor],
+    packed: Mapping[str, Packed],
+    shape: tuple[int, ...],
+    spans: tuple[Span, ...],
+) -> Packed | None:
+    """The codes of a weight that consists of whole rows of sources with one width."""
+    names = {span.source for span in spans}
+    if not names <= packed.keys() or len({packed[name][:3] for name in names}) > 1:
+        return None
+    first, row = packed[spans[0].source], shape[-1]
+    if any(tensors[span.source].shape[-1] != row or span.start % row or span.stop % row for span in spans):
+        return None
+    is_changed = any(packed[name].decoded is not tensors[name] for name in names)
+
+    def part(index: int, like: LazyTensor) -> LazyTensor:
+        length = like.shape[-1]
+        runs = tuple(Span(name, start // row * length, stop // row * length) for name, start, stop in spans)
+        read = partial(_read_spans, {name: packed[name].parts[index] for name in names}, runs)
+        return LazyTensor((*shape[:-1], length), like.dtype, read)
+
+    return first._replace(parts=() if is_changed else tuple(starmap(part, enumerate(first.parts))))
 
 
 def _compute(

@@ -1,0 +1,49 @@
+"""The files that travel with a model: tokenizer, templates, processor settings and licence."""
+
+import codecs
+from fnmatch import fnmatchcase
+
+from mlx_assay.checkpoint.source import Source, read_range
+from mlx_assay.checkpoint.text import LFS_POINTER, read_json, read_text
+from mlx_assay.errors import InputError
+
+# In lower case. `*.py` is a tokenizer's or processor's remote code, which is copied and never run.
+_PATTERNS = (
+    *("tokenizer*", "*.model", "*.tiktoken", "vocab*.json", "vocab*.txt", "merges.txt", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*"),
+    *("generation_config.json", "*processor_config.json", "*.py"),
+    *("licen[cs]e*", "notice*", "use_policy*", "copying*"),
+)
+# Parsing a vocabulary would double the time of a small conversion, so only its end is looked at.
+_PARSED_BYTES = 200_000
+
+
+def companion_names(source: Source) -> list[str]:
+    return [
+        name
+        for name in source.files
+        if not name.startswith(".")
+        and any(
+            fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/")
+            for pattern in _PATTERNS
+        )
+    ]
+
+
+def has_harmful_bom(source: Source, name: str) -> bool:
+    """Loaders fail on a byte order mark, or make it part of the prompt. A licence may keep its own."""
+    has_bom = read_range(source.path(name), 0, len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    return has_bom and (name.endswith((".json", ".jinja")) or name.startswith(("merges", "vocab")))
+
+
+def check_companion(source: Source, name: str) -> None:
+    """Refuse a file that would leave the folder without a working tokenizer."""
+    path, size = source.path(name), source.files[name]
+    if read_range(path, 0, len(LFS_POINTER)) == LFS_POINTER.encode():
+        raise InputError(f"{name} is a Git LFS pointer. Run `git lfs pull` in {source.id}.")
+    if name.endswith(".jinja"):
+        read_text(path)
+    elif name.endswith(".json") and (
+        size <= _PARSED_BYTES or not read_range(path, size - 64, size).rstrip().endswith(b"}")
+    ):
+        read_json(path)
