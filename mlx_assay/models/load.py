@@ -11,29 +11,45 @@ from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import family_for, own_families
 from mlx_assay.models.mapping import check_fit
+from mlx_assay.models.part_file import PART_FILE
 
 # Only affine scales are floats. The other modes each allow one (bits, group size).
 _MODES_WITH_BYTE_SCALES = {(4, 32): "mxfp4", (8, 32): "mxfp8", (4, 16): "nvfp4"}
 
 
-def load_model(folder: str | Path) -> nn.Module:
+def load_model(folder: str | Path, *, layers: range | None = None) -> nn.Module:
     """The model in a folder or a Hub repo, called as `model(ids, cache=None) -> logits`.
 
-    Vision models also take `pixel_values` and, for Phi-3-Vision, `image_sizes`.
+    Vision models also take `pixel_values` and, for Phi-3-Vision, `image_sizes`. A folder that `split` wrote,
+    or `layers` of any folder, gives a part: ids or hidden states in, and hidden states or logits out.
     """
-    model = lazy_model(open_checkpoint(folder))
+    checkpoint = open_checkpoint(folder)
+    if layers is None and PART_FILE not in checkpoint.source.files:
+        model = lazy_model(checkpoint)
+    else:
+        from mlx_assay.models.part import lazy_part
+
+        model = lazy_part(checkpoint, layers)
     mx.eval(model.parameters())
     return model
 
 
 def lazy_model(checkpoint: Checkpoint) -> nn.Module:
     """The model with no weight read yet. A weight stays in memory from its first use."""
-    # An MLX folder's config is taken as written, so that a fault in it shows here as it does elsewhere.
-    is_converted = checkpoint.is_mlx or "quantization" in checkpoint.config
-    if not is_converted and checkpoint.config.get("quantization_config"):
+    if PART_FILE in checkpoint.source.files:
+        raise InputError(
+            f"{checkpoint.source.id} is one part of a split model. Give the whole model's folder."
+        )
+    return assemble(folder_config(checkpoint), lazy_weights(checkpoint))
+
+
+def folder_config(checkpoint: Checkpoint) -> Config:
+    """An MLX folder's config is taken as written, so that a fault in it shows here as it does elsewhere."""
+    if checkpoint.is_mlx:
+        return checkpoint.config
+    if checkpoint.decoded_from:
         raise InputError(f"{checkpoint.source.id} is not quantized in MLX's format. Convert it first.")
-    config = checkpoint.config if is_converted else family_for(checkpoint.config).translate_config(checkpoint)
-    return assemble(config, lazy_weights(checkpoint))
+    return family_for(checkpoint.config).translate_config(checkpoint)
 
 
 def lazy_weights(checkpoint: Checkpoint) -> dict[str, mx.array]:
