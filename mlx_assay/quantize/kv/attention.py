@@ -1,0 +1,144 @@
+"""Attention on a quantized cache, and the route to it from any mlx-lm model."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.base import create_causal_mask
+
+from mlx_assay.models.attention import Mask
+from mlx_assay.quantize.kv.store import Store
+
+# Scores are held for this many queries at a time.
+_QUERIES_AT_ONCE = 256
+
+
+class Row(NamedTuple):
+    """One sequence of a padded batch, and the first query and mask column that are not padding."""
+
+    store: Store
+    first_query: int
+    first_column: int
+
+
+class Fetched(mx.array):
+    """What a cache gives a model: its keys or values as floats that are not computed yet.
+
+    `attend` reads `stored`, and so the floats never are. A model that does arithmetic of its own on them
+    computes them, one layer at a time, and is still right.
+    """
+
+    stored: Store | list[Row]
+
+    @classmethod
+    def of(cls, floats: mx.array, stored: Store | list[Row]) -> "Fetched":
+        fetched = cls(floats)
+        fetched.stored = stored
+        return fetched
+
+
+def attend(queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
+    """`mx.fast.scaled_dot_product_attention` for what `update_and_fetch` returned."""
+    match getattr(keys, "stored", None), getattr(values, "stored", None):
+        case Store() as key_store, Store() as value_store:
+            return attend_stores(queries, key_store, value_store, **options)
+        case list(key_rows), list(value_rows):
+            return attend_rows(queries, key_rows, value_rows, **options)
+    return mx.fast.scaled_dot_product_attention(queries, keys, values, **options)
+
+
+def attend_rows(
+    queries: mx.array, keys: list[Row], values: list[Row], *, mask: Mask = None, **options: Any
+) -> mx.array:
+    """Each row on its own tokens. A query that is padding gives zeros."""
+    if isinstance(mask, mx.array):
+        mask = mx.broadcast_to(mask, (*queries.shape[:3], mask.shape[-1]))
+    outputs = []
+    for index, ((store, query, column), row) in enumerate(zip(keys, values, strict=True)):
+        own_mask = mask[index : index + 1, :, query:, column:] if isinstance(mask, mx.array) else mask
+        own_queries = queries[index : index + 1, :, query:]
+        output = attend_stores(own_queries, store, row.store, mask=own_mask, **options)
+        outputs.append(mx.pad(output, [(0, 0), (0, 0), (query, 0), (0, 0)]))
+    return mx.concatenate(outputs)
+
+
+def attend_stores(
+    queries: mx.array,
+    keys: Store,
+    values: Store,
+    *,
+    scale: float,
+    mask: Mask = None,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """Queries `[batch, heads, count, size]` for the last `count` tokens, to their outputs."""
+    batch, heads, count, _ = queries.shape
+    if not count:
+        return mx.zeros((batch, heads, 0, values.tail.shape[3]), queries.dtype)
+    if not (keys.body or values.body):
+        floats = (store.floats().astype(queries.dtype) for store in (keys, values))
+        return mx.fast.scaled_dot_product_attention(queries, *floats, scale=scale, mask=mask, sinks=sinks)
+    if isinstance(mask, str):
+        mask = create_causal_mask(count, len(keys) - count)
+    if count <= _QUERIES_AT_ONCE:
+        return _attend(queries, keys, values, scale, mask, sinks)
+    if mask is not None:
+        mask = mx.broadcast_to(mask, (*mask.shape[:-2], count, len(keys)))
+    outputs = []
+    for start in range(0, count, _QUERIES_AT_ONCE):
+        block = (..., slice(start, start + _QUERIES_AT_ONCE), slice(None))
+        outputs.append(
+            _attend(queries[block], keys, values, scale, None if mask is None else mask[block], sinks)
+        )
+        mx.eval(outputs[-1])
+    return mx.concatenate(outputs, axis=2)
+
+
+def _attend(
+    queries: mx.array, keys: Store, values: Store, scale: float, mask: mx.array | None, sinks: mx.array | None
+) -> mx.array:
+    batch, heads, count, size = queries.shape
+    # The heads that share a key head become rows of one product, so no key is repeated.
+    grouped = (batch, keys.tail.shape[1], -1)
+    # Float32, as in the fused kernel: outlier channels give scores that 16 bits round badly or overflow.
+    rows = (queries.astype(mx.float32) * scale).reshape(*grouped, size)
+    scores = keys.scores(rows).reshape(batch, heads, count, -1)
+    if mask is not None:
+        scores = mx.where(mask, scores, mx.finfo(mx.float32).min) if mask.dtype == mx.bool_ else scores + mask
+    if sinks is None:
+        weights = mx.softmax(scores, axis=-1)
+    else:
+        sink_scores = mx.broadcast_to(sinks[:, None, None], (batch, heads, count, 1))
+        weights = mx.softmax(mx.concatenate([scores, sink_scores], axis=3), axis=-1)[..., :-1]
+    output = values.mix(weights.reshape(*grouped, len(keys)))
+    return output.reshape(batch, heads, count, -1).astype(queries.dtype)
+
+
+@dataclass(frozen=True)
+class _Routed:
+    """mlx-lm's `scaled_dot_product_attention`, unchanged for any cache but ours."""
+
+    stock: Callable[..., mx.array]
+
+    def __call__(self, queries: mx.array, keys: Any, values: Any, *more: Any, **named: Any) -> mx.array:
+        if not isinstance(keys, Fetched):
+            return self.stock(queries, keys, values, *more, **named)
+        named |= dict(zip(("cache", "scale", "mask", "sinks"), more, strict=False))
+        named.pop("cache", None)
+        return attend(queries, keys, values, **named)
+
+
+def route_attention(model: nn.Module) -> None:
+    """Send the model's attention to `attend` when its cache is ours.
+
+    mlx-lm's own hook, a `bits` attribute, allows one width and no float tokens. So the function is wrapped
+    in the modules that define this model.
+    """
+    for name in {cls.__module__ for layer in model.modules() for cls in type(layer).__mro__}:
+        names = vars(sys.modules[name]) if name in sys.modules else {}
+        stock = names.get("scaled_dot_product_attention")
+        if getattr(stock, "__module__", None) in ("mlx_lm.models.base", "mlx_vlm.models.base"):
+            names["scaled_dot_product_attention"] = _Routed(stock)

@@ -1,0 +1,178 @@
+"""Whole models on quantized caches: ours, and stock mlx-lm families of each kind of cache."""
+
+import importlib
+from itertools import pairwise
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_map
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import RotatingKVCache
+
+from mlx_assay.errors import InputError
+from mlx_assay.models.family import own_families
+from mlx_assay.quantize.kv import Setting, make_cache, reorder
+from mlx_assay.quantize.kv.layers import kind
+
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+}
+MAMBA = {"mamba_d_conv": 4, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_n_heads": 4, "mamba_d_head": 16}
+STOCK = {
+    "qwen2": {},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3_text": {"sliding_window": 70, "sliding_window_pattern": 2, "query_pre_attn_scalar": 32},
+    "gpt_oss": {"sliding_window": 70, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "lfm2": {
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_dim": 64,
+        "block_ff_dim": 64,
+        "block_multiple_of": 32,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
+        "full_attn_idxs": [1],
+    },
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
+    "llama4": {
+        "text_config": SIZES
+        | {
+            "model_type": "llama4_text",
+            "num_hidden_layers": 4,
+            "attention_bias": False,
+            "attention_chunk_size": 70,
+            "interleave_moe_layer_step": 8,
+            "intermediate_size_mlp": 64,
+            "num_experts_per_tok": 1,
+            "num_local_experts": 2,
+            "rope_scaling": None,
+            "use_qk_norm": True,
+        }
+    },
+}
+LONGROPE = {
+    "original_max_position_embeddings": 110,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16},
+}
+OWN = {"phi3 window": {"sliding_window": 70}, "phi3 longrope": LONGROPE | {"sliding_window": 70}}
+IDS = mx.array(np.random.default_rng(0).integers(0, 100, (3, 130)))
+
+
+def build(name, **changes):
+    mx.random.seed(0)
+    model_type = name.split()[0]
+    config = SIZES | (STOCK | OWN)[name] | {"model_type": model_type} | changes
+    if name in OWN:
+        model = own_families()[model_type].build(config)
+    else:
+        module = importlib.import_module(f"mlx_lm.models.{model_type}")
+        model = module.Model(module.ModelArgs.from_dict(config))
+    model.update(tree_map(lambda w: 2 * w if w.ndim == 2 else w, model.parameters()))
+    model.eval()
+    return model
+
+
+def setting(bits):
+    return Setting((bits,), (bits,), group_size=32, recent=3)
+
+
+def fed(model, ids, cache, last=(38, 1, 1, 20, 1)):
+    """The logits of the last calls, after one for all that comes before them."""
+    edges = ids.shape[1] - np.cumsum([0, *last[::-1]])[::-1]
+    model(ids[:, : int(edges[0])], cache=cache)
+    parts = [model(ids[:, int(a) : int(b)], cache=cache) for a, b in pairwise(edges)]
+    return np.array(mx.concatenate(parts, axis=1))
+
+
+@pytest.mark.parametrize("name", [*STOCK, *OWN])
+def test_the_error_is_nothing_in_floats_and_grows_as_bits_fall(name):
+    model = build(name)
+    expected = fed(model, IDS[:1], make_cache(model))
+    errors = [np.abs(fed(model, IDS[:1], make_cache(model, setting(b))) - expected).max() for b in (16, 8, 3)]
+    assert errors[0] < 1e-4
+    if name == "falcon_h1":
+        assert {kind(cache) for cache in make_cache(model, setting(3))} == {"CacheList"} and errors[2] == 0
+    else:
+        assert errors[0] < errors[1] < errors[2] / 5
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("name", ["qwen2", "gemma3_text", "gpt_oss", "lfm2", "falcon_h1", "phi3 window"])
+def test_a_padded_row_gives_what_it_gives_alone(name, bits):
+    model, padding, chosen = build(name), [0, 7, 50], bits and setting(bits)
+    batch = fed(model, IDS, make_cache(model, chosen, padding))
+    for row, count in enumerate(padding):
+        alone = fed(model, IDS[row : row + 1, count:], make_cache(model, chosen))
+        # A last-digit difference can tip a code.
+        assert np.abs(batch[row] - alone[0]).mean() < (2e-3 if bits else 1e-5)
+
+
+def test_a_padded_batch_crosses_longropes_limit():
+    model = build("phi3 longrope")
+    floats, packed = (fed(model, IDS, make_cache(model, s, [0, 3, 9])) for s in (None, setting(16)))
+    np.testing.assert_allclose(packed, floats, atol=1e-4)
+
+
+@pytest.mark.parametrize("padding", [None, [2, 7, 50]])
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2", "falcon_h1", "phi3 longrope"])
+def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding):
+    model, rows, chosen = build(name), [2, 2, 0, 1], bits and setting(bits)
+    moved, straight = (
+        make_cache(model, chosen, p) for p in (padding, padding and [padding[r] for r in rows])
+    )
+    model(IDS[:, :100], cache=moved)
+    reorder(moved, rows)
+    model(IDS[mx.array(rows), :100], cache=straight)
+    more = mx.array(np.random.default_rng(1).integers(0, 100, (4, 20)))
+    np.testing.assert_allclose(model(more, cache=moved), model(more, cache=straight), atol=5e-3)
+
+
+def test_stock_generation_runs_on_these_caches():
+    model = build("gemma3_text")
+
+    def tokens(cache):
+        steps = generate_step(IDS[0], model, max_tokens=8, prompt_cache=cache, prefill_step_size=50)
+        return [token for token, _ in steps]
+
+    assert tokens(make_cache(model, setting(8))) == tokens(make_cache(model))
+
+
+def test_head_size_96_past_its_window_in_a_batch_takes_a_third_of_the_bytes():
+    model = build("phi3 window", head_dim=96, sliding_window=2047, num_hidden_layers=1, num_attention_heads=1)
+    ids = mx.array(np.random.default_rng(0).integers(0, 100, (2, 2200)))
+    cache = make_cache(model, Setting((4,), (4,), dtype="float16"), [0, 30])
+    logits = model(ids, cache=cache)
+    for _ in range(3):
+        logits = model(logits[:, -1:].argmax(-1), cache=cache)
+    assert mx.isfinite(logits).all() and [row.held for row in cache[0].rows] == [2047, 2047]
+    floats = RotatingKVCache(2047)
+    for count in (2200, 1):
+        floats.update_and_fetch(*[mx.zeros((2, 1, count, 96), mx.float16)] * 2)
+    assert floats.nbytes > 3 * cache[0].nbytes
+
+
+def test_widths_go_to_their_layers_and_must_fit_the_model():
+    model = build("qwen2")
+    cache = make_cache(model, Setting((8, 3), (2, 16)))
+    model(IDS, cache=cache)
+    assert [[store.bits for store in layer.stores] for layer in cache] == [[8, 2], [3, 16]]
+    with pytest.raises(InputError, match="for 3 layers"):
+        make_cache(model, Setting((8, 8, 8), (4, 4, 4)))
+
+
+def test_chunked_attention_refuses_padding():
+    with pytest.raises(InputError, match="one prompt at a time"):
+        make_cache(build("llama4"), setting(8), [0, 1])
