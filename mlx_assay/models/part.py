@@ -1,0 +1,108 @@
+"""Some layers of a model, as a model of their own."""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.errors import InputError
+from mlx_assay.models.arrays import mlx_dtype
+from mlx_assay.models.decoder import CausalLM
+from mlx_assay.models.family import family_for
+from mlx_assay.models.layer_range import LayerRange, depth_of, is_tied
+from mlx_assay.models.load import assemble, folder_config, lazy_weights
+from mlx_assay.models.part_file import PART_FILE, read_part_file
+from mlx_assay.models.stock_part import StockLayers
+
+
+def lazy_part(checkpoint: Checkpoint, layers: range | None = None) -> "Part":
+    """A part's folder, or some layers of a part or of a whole folder. No weight is read yet."""
+    config, stored = folder_config(checkpoint), read_part_file(checkpoint)
+    depth = depth_of(config)
+    present = LayerRange(range(stored.start, stored.stop) if stored else range(depth), depth)
+    held = present if layers is None else LayerRange(layers, depth)
+    if held.layers.start < present.layers.start or held.layers.stop > present.layers.stop:
+        raise InputError(f"{checkpoint.source.id} holds only {present}. Open the whole model for {held}.")
+    tied = is_tied(checkpoint.tensors)
+
+    # The whole model is assembled, with arrays that are never evaluated in the place of what is left out.
+    weights = {name: mx.zeros(t.shape, mlx_dtype(t.dtype)) for name, t in checkpoint.tensors.items()}
+    if stored:
+        if surplus := next((name for name in weights if not present.holds(name, tied)), None):
+            raise InputError(
+                f"{PART_FILE} says {present}, and the part holds {surplus}. Copy the part again."
+            )
+        unread = tree_flatten(family_for(config).build(config).parameters())
+        weights = {name: array for name, array in unread if not present.holds(name, tied)} | weights
+    may_be_tied = tied or bool(config.get("tie_word_embeddings"))
+    needed = {name: file for name, file in checkpoint.shard_of.items() if held.holds(name, may_be_tied)}
+    read = lazy_weights(replace(checkpoint, shard_of=needed))
+    return Part(assemble(config, weights | {name: read[name] for name in needed}), held)
+
+
+class Part(nn.Module):
+    """The first part takes ids, and the others hidden states. The last gives logits, and the others states."""
+
+    def __init__(self, whole: nn.Module, held: LayerRange) -> None:
+        super().__init__()
+        self.held, self.span, self.depth = held, held.layers, held.depth
+        self.args, self.model_type = whole.args, whole.model_type
+        tied = "lm_head" not in whole
+        for parent, prefix in ((whole, ""), (whole.model, "model.")):
+            for name in parent.children().keys() - {"model", "layers"}:
+                if not held.holds(f"{prefix}{name}.", tied):
+                    del parent[name]
+        self.own = _OwnLayers(whole, held) if isinstance(whole, CausalLM) else StockLayers(whole, held)
+        self.eval()
+
+    def __call__(self, inputs: mx.array, cache: list[Any] | None = None, **images: Any) -> mx.array:
+        """Ids are `[batch, tokens]`, states `[batch, tokens, hidden]`, logits `[batch, tokens, vocabulary]`.
+
+        When a cached sequence passes LongRoPE's limit, the states are those of the whole sequence.
+        """
+        if self.held.is_first and inputs.ndim != 2:
+            raise InputError("The first part takes ids. Give it an array [batch, tokens].")
+        if not self.held.is_first and (images or inputs.shape[2:] != (self.args.hidden_size,)):
+            raise InputError(
+                f"The part with {self.held} takes only hidden states [batch, tokens, {self.args.hidden_size}]. "
+                "Give it the result of the part before it."
+            )
+        return self.own(inputs, cache, **images)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return self.own.layers
+
+    def make_cache(self) -> list[Any]:
+        """One entry for each of this part's layers."""
+        return self.own.make_cache()
+
+
+class _OwnLayers(nn.Module):
+    def __init__(self, whole: CausalLM, held: LayerRange) -> None:
+        super().__init__()
+        whole.model.layers = whole.model.layers[held.layers.start : held.layers.stop]
+        self.whole, self.held = whole, held
+
+    def __call__(self, inputs: mx.array, cache: list[Any] | None, **images: Any) -> mx.array:
+        decoder, tokens = self.whole.model, inputs.shape[1]
+        if self.held.is_first:
+            embeddings = self.whole.embed(inputs, **images) if images else decoder.embed_tokens(inputs)
+            inputs = decoder.tokens_to_run(embeddings, cache)
+        elif cache and decoder.crosses_limit(tokens, cache):
+            cached = cache[0].offset if isinstance(cache[0].offset, int) else cache[0].size()
+            tokens -= cached
+            for layer_cache in cache:
+                layer_cache.trim(cached)
+        hidden = decoder.run_layers(inputs, cache)
+        return self.whole.head(decoder.norm(hidden[:, -tokens:])) if self.held.is_last else hidden
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return self.whole.layers
+
+    def make_cache(self) -> list[Any]:
+        return self.whole.make_cache()

@@ -1,0 +1,51 @@
+"""`part.json`: which layers of which model a part's folder holds."""
+
+from dataclasses import asdict, dataclass
+
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.errors import InputError
+
+PART_FILE = "part.json"
+PART_FOLDERS = "part-*-of-*"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class PartFile:
+    part: int
+    """Counted from 1, so that rank 0 runs part 1."""
+    parts: int
+    start: int
+    stop: int
+    """It holds layers `[start, stop)`."""
+    model: dict[str, str]
+    """What tells the whole model from any other."""
+    files: dict[str, str]
+    """The sha256 of each weight file, by name."""
+
+    def as_json(self) -> Config:
+        return {"format": FORMAT, **asdict(self)}
+
+
+def part_name(part: int, parts: int) -> str:
+    return f"part-{part:0{len(str(parts))}d}-of-{parts}"
+
+
+def read_part_file(checkpoint: Checkpoint) -> PartFile | None:
+    """None for a whole model."""
+    if PART_FILE not in checkpoint.source.files:
+        return None
+    where = f"{checkpoint.source.id}/{PART_FILE}"
+    match checkpoint.json(PART_FILE):
+        case {"format": int(newer)} if newer > FORMAT:
+            raise InputError(f"{where} comes from a newer mlx-assay. Upgrade to open it.")
+        case {
+            "part": int(part),
+            "parts": int(parts),
+            "start": int(start),
+            "stop": int(stop),
+            "model": dict(model),
+            "files": dict(files),
+        }:
+            return PartFile(part, parts, start, stop, model, files)
+    raise InputError(f"{where} is damaged. Copy the part again, or split the model again.")
