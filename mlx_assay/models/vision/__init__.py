@@ -1,0 +1,1 @@
+"""Images, the inputs made from them, and the vision-language models that mlx-vlm defines."""

@@ -1,0 +1,53 @@
+"""Open an image file as the picture that a viewer shows."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from mlx_assay.errors import InputError
+
+MAX_PIXELS = 150_000_000
+# Pillow reads more, but it hands some of them, such as EPS, to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+def open_image(path: str | Path) -> Image.Image:
+    """Upright, in RGB, and on white where it is transparent. An animation gives its first frame."""
+    too_large = InputError(f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down.")
+    if str(path).lower().startswith(("http:/", "https:/")):
+        raise InputError(f"{path} is a web address. Download the image, and give its file.")
+    try:
+        # Pillow warns of sizes below our limit, and of odd metadata that does not touch the pixels.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(Path(path).expanduser(), formats=_FORMATS) as image,
+        ):
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            if image.mode == "F":
+                raise InputError(f"{path} holds floats, whose range is unknown. Save it as PNG or JPEG.")
+            return _rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise InputError(
+            f"{path} is not an image in a known format ({', '.join(_FORMATS)}). Save it as PNG or JPEG."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {path}: {reason}.") from None
+        raise InputError(f"{path} is a damaged image ({error}). Save or download it again.") from None
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit grey to white.
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    paper = Image.new("RGB", image.size, "white")
+    paper.paste(image, mask=image)
+    return paper
