@@ -8,6 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.text import read_json
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import family_for, own_families
 from mlx_assay.models.mapping import check_fit
@@ -105,10 +107,14 @@ def _quantize_as_stored(model: nn.Module, quantization: Config, weights: Mapping
 
 def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> Any:
     """The transformers tokenizer of a local folder."""
-    from transformers import AutoTokenizer
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
+    # transformers would check an unknown family's config as a bare one, which LongRoPE's keys break.
+    known = read_json(Path(folder, CONFIG)).get("model_type") in CONFIG_MAPPING
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
+        )
     # The tokenizers library raises plain Exception for a damaged file.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

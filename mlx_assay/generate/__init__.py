@@ -1,0 +1,1 @@
+"""Text from a model: what `mlx-assay generate` runs."""

@@ -1,0 +1,48 @@
+"""A model ready to generate: a folder, a rank's share of one, or a source converted in memory."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.nn as nn
+
+from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.convert.in_memory import converted_model
+from mlx_assay.convert.job import plan_job
+from mlx_assay.convert.options import Options
+from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.distributed.share import load_share, own_folder
+from mlx_assay.errors import InputError
+from mlx_assay.models.cpu_layers import tune_for_device
+from mlx_assay.models.family import Family, family_for
+from mlx_assay.models.load import load_tokenizer, stop_ids
+
+
+@dataclass(frozen=True)
+class Runner:
+    checkpoint: Checkpoint
+    family: Family
+    model: nn.Module
+    tokenizer: Any
+    stops: frozenset[int]
+    ranks: Ranks
+
+
+def load_runner(folder: str, options: Options, adapter: str | None, ranks: Ranks, parallel: str) -> Runner:
+    if ranks.size > 1 and (adapter or options.width):
+        raise InputError("Ranks run a finished folder. Convert first, with --adapter or --bits there.")
+    own: str | Path = own_folder(folder, ranks)
+    checkpoint = open_checkpoint(own)
+    family = family_for(checkpoint.config)
+    if family.runtime is None:
+        raise InputError(f"A {checkpoint.config['model_type']} model writes no text. Give a language model.")
+    tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=options.trust_remote_code)
+    if ranks.size > 1 or (checkpoint.is_mlx and not options.width):
+        model = load_share(own, ranks, parallel=parallel)
+    else:
+        model = converted_model(plan_job(own, None, options))
+    tune_for_device(model)
+    if adapter:
+        apply_adapter(model, adapter)
+    return Runner(checkpoint, family, model, tokenizer, stop_ids(checkpoint, tokenizer), ranks)
