@@ -17,7 +17,13 @@ FAMILIES = {
     "qwen2": lambda folder: tiny.save_model(folder, "qwen2"),
     # mlx-lm's Gemma 2 broadcasts a batch's mask over the wrong axis.
     "gemma2": lambda folder: tiny.save_model(folder, "gemma2", head_dim=32, tie_word_embeddings=True),
-    "gemma3": lambda folder: tiny.save_model(folder, "gemma3_text", head_dim=32, sliding_window=8),
+    "gemma3": lambda folder: tiny.save_model(
+        folder,
+        "gemma3_text",
+        head_dim=32,
+        sliding_window=8,
+        layer_types=["sliding_attention", "full_attention"],
+    ),
 }
 
 

@@ -1,0 +1,38 @@
+"""Tokens a second of `mlx-assay generate` and `mlx_lm.generate` on one folder, as each reports them.
+
+python -m benchmarks.generation FOLDER
+"""
+
+import re
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+PROMPT, TOKENS, REPEATS = "Why is the sky blue?", 40, 3
+RATES = {
+    "mlx-assay": (["generate"], r"Prompt: .*, ([\d.]+) a second. Reply: .*, ([\d.]+) a second"),
+    "mlx_lm.generate": (["--model"], r"Prompt: .*, ([\d.]+) tokens-per-sec\nGeneration: .*, ([\d.]+) tokens"),
+}
+
+
+def rates(tool: str, folder: str) -> tuple[float, float]:
+    """For the prompt and for the reply."""
+    words, pattern = RATES[tool]
+    command = [Path(sys.executable).with_name(tool), *words, folder, "--prompt", PROMPT]
+    result = subprocess.run([*command, f"--max-tokens={TOKENS}"], capture_output=True, text=True, check=True)
+    [(prompt, reply)] = re.findall(pattern, result.stdout + result.stderr)
+    return float(prompt), float(reply)
+
+
+def main() -> None:
+    rounds = [{tool: rates(tool, sys.argv[1]) for tool in RATES} for _ in range(REPEATS)]
+    print("| Tool | Prompt (range) | Reply (range) |\n|---|--:|--:|")
+    for tool in RATES:
+        columns = zip(*(measured[tool] for measured in rounds), strict=True)
+        cells = [f"{statistics.median(runs):.1f} ({min(runs):.1f}–{max(runs):.1f})" for runs in columns]
+        print(f"| {tool} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
