@@ -24,7 +24,7 @@ class Stage:
 
     def require_space(self, total: int) -> None:
         """Refuse unless the disk can hold `total` bytes, counting what an earlier run wrote."""
-        written = sum(file.stat().st_blocks * 512 for file in self.folder.iterdir())
+        written = sum(file.stat().st_blocks * 512 for file in self.folder.rglob("*"))
         free = shutil.disk_usage(self.folder).free
         if total - written > free:
             raise InputError(

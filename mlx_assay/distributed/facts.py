@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 
@@ -13,13 +13,17 @@ def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]
 
 
+def config_hash(config: Config) -> str:
+    return short_hash(json.dumps(config, sort_keys=True).encode())
+
+
 def checkpoint_facts(checkpoint: Checkpoint) -> dict[str, str]:
     """A fine-tune has its base's config and shapes, so local weights are sampled as well."""
     source, config = checkpoint.source, checkpoint.config
     facts = {
         "the model's type": str(config.get("model_type")),
         "the dtype": " and ".join(sorted({tensor.dtype.name for tensor in checkpoint.tensors.values()})),
-        "config.json": short_hash(json.dumps(config, sort_keys=True).encode()),
+        "config.json": config_hash(config),
     }
     if source.revision:
         return facts | {"the weights": f"{source.id}@{source.revision}"}

@@ -3,19 +3,22 @@
 import faulthandler
 import json
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_assay import __version__
+from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
 
-_JOIN_SECONDS = 30
+_JOIN_SECONDS = 25
+_JOIN_ADVICE = "Check the hosts and ports given to mlx.launch, and the other ranks' messages."
 _SHOWN_CHARACTERS = 80
 
 
@@ -86,20 +89,36 @@ def this_rank() -> Ranks:
     """Join the launch, if this process is part of one."""
     if not {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys():
         return ALONE
-    from mlx_assay.distributed.watch import open_sockets
+    # For a single host, mlx.launch writes an empty list of hosts, which the ring cannot read.
+    if (hosts := os.environ.get("MLX_HOSTFILE")) and not read_text(Path(hosts)).strip():
+        return ALONE
+    from mlx_assay.distributed.watch import open_connections
 
-    notice(f"Waiting up to {_JOIN_SECONDS} s for the other ranks")
-    is_ring, before = "MLX_HOSTFILE" in os.environ, open_sockets()
-    with open(os.devnull, "w") as silent:  # noqa: PTH123
-        # MLX waits for ever and holds the interpreter's lock meanwhile. This timer needs no lock.
-        faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True, file=silent)
+    is_ring, before = "MLX_HOSTFILE" in os.environ, open_connections()
+    with _join_deadline():
         try:
             # Unless strict, every rank that fails to join would carry on alone.
             group = mx.distributed.init(strict=True)
         except (RuntimeError, ValueError) as error:
-            raise InputError(
-                f"Cannot join the other ranks: {error} Check the hosts and ports given to mlx.launch."
-            ) from None
+            raise InputError(f"Cannot join the other ranks: {error} {_JOIN_ADVICE}") from None
+    return Ranks(group.rank(), group.size(), tuple(open_connections() - before) if is_ring else ())
+
+
+@contextmanager
+def _join_deadline() -> Iterator[None]:
+    """MLX waits for ever and holds the interpreter's lock meanwhile, so no Python can end the wait.
+
+    faulthandler's timer can, with status 1, and a shell that outlives us says why.
+    """
+    message = f"Failed: The other ranks did not join within {_JOIN_SECONDS} s. {_JOIN_ADVICE}"
+    says_unless_told = ["/bin/sh", "-c", 'read -r joined || echo "$0" >&2', message]
+    with (
+        subprocess.Popen(says_unless_told, stdin=subprocess.PIPE) as shell,
+        Path(os.devnull).open("w") as silent,
+    ):
+        faulthandler.dump_traceback_later(_JOIN_SECONDS, exit=True, file=silent)
+        try:
+            yield
         finally:
             faulthandler.cancel_dump_traceback_later()
-    return Ranks(group.rank(), group.size(), tuple(open_sockets() - before) if is_ring else ())
+            shell.communicate(b"\n")

@@ -28,13 +28,16 @@ else:
     _IDLE_OPTION, _STATE_OPTION, _ESTABLISHED = socket.TCP_KEEPIDLE, socket.TCP_INFO, 1
 
 
-def open_sockets() -> set[int]:
+def open_connections() -> set[int]:
+    """Those that are live: MLX leaves a dead socket open for each failed try to connect."""
     found = set()
     for entry in Path("/dev/fd").iterdir():
-        # The listing's own descriptor is closed by now.
+        # The listing's own descriptor is closed by now, and other kinds of socket have no TCP state.
         with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(int(entry.name)).st_mode):
-                found.add(int(entry.name))
+            if stat.S_ISSOCK(os.fstat(descriptor := int(entry.name)).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as link:
+                    if not _is_closed(link):
+                        found.add(descriptor)
     return found
 
 

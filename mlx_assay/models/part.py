@@ -44,7 +44,7 @@ def lazy_part(checkpoint: Checkpoint, layers: range | None = None) -> "Part":
 
 
 class Part(nn.Module):
-    """The first part takes ids, and the others hidden states. The last gives logits, and the others states."""
+    """The first part takes ids and the last gives logits. Between parts go hidden states."""
 
     def __init__(self, whole: nn.Module, held: LayerRange) -> None:
         super().__init__()
@@ -52,8 +52,8 @@ class Part(nn.Module):
         self.args, self.model_type = whole.args, whole.model_type
         tied = "lm_head" not in whole
         for parent, prefix in ((whole, ""), (whole.model, "model.")):
-            for name in parent.children().keys() - {"model", "layers"}:
-                if not held.holds(f"{prefix}{name}.", tied):
+            for name in parent.keys() - {"model", "layers"}:
+                if isinstance(parent[name], nn.Module) and not held.holds(f"{prefix}{name}.", tied):
                     del parent[name]
         self.own = _OwnLayers(whole, held) if isinstance(whole, CausalLM) else StockLayers(whole, held)
         self.eval()
@@ -67,8 +67,8 @@ class Part(nn.Module):
             raise InputError("The first part takes ids. Give it an array [batch, tokens].")
         if not self.held.is_first and (images or inputs.shape[2:] != (self.args.hidden_size,)):
             raise InputError(
-                f"The part with {self.held} takes only hidden states [batch, tokens, {self.args.hidden_size}]. "
-                "Give it the result of the part before it."
+                f"The part with {self.held} takes only hidden states "
+                f"[batch, tokens, {self.args.hidden_size}]. Give it the result of the part before it."
             )
         return self.own(inputs, cache, **images)
 

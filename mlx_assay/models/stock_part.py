@@ -1,4 +1,4 @@
-"""Some layers of one of mlx-lm's models, run by its own forward code so that masks and scales stay its own."""
+"""Some layers of an mlx-lm model, run by its own forward code so that masks and scales stay its own."""
 
 from typing import Any
 

@@ -1,0 +1,118 @@
+"""Cut a folder into parts, one for each machine of a pipeline."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlx_assay import __version__
+from mlx_assay.checkpoint import Checkpoint, LazyTensor, open_checkpoint
+from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.checkpoint.text import read_json
+from mlx_assay.convert.companions import write_companions
+from mlx_assay.convert.options import parse_size
+from mlx_assay.convert.plan import Plan, PlannedTensor
+from mlx_assay.convert.record import RECORD, write_json
+from mlx_assay.convert.staging import Stage, staged
+from mlx_assay.convert.weight_files import write_weight_files
+from mlx_assay.distributed.balance import MAX_PARTS, balanced_ranges
+from mlx_assay.distributed.facts import checkpoint_facts
+from mlx_assay.errors import InputError
+from mlx_assay.models.family import family_for, role_by_name
+from mlx_assay.models.layer_range import depth_of, is_tied
+from mlx_assay.models.load import folder_config, lazy_model
+from mlx_assay.models.mapping import map_tensors
+from mlx_assay.models.part_file import PART_FILE, PartFile, part_name
+from mlx_assay.progress import format_bytes
+from mlx_assay.quantize.kv.setting import PROFILE
+
+
+@dataclass(frozen=True)
+class SplitPart:
+    folder: Path
+    start: int
+    stop: int
+    """It holds layers `[start, stop)`."""
+    bytes: int
+    """Of its weights."""
+
+
+def split(
+    folder: str | Path, output: str | Path, *, parts: int | None = None, memory: Sequence[int | str] = ()
+) -> list[SplitPart]:
+    """Write one subfolder a part: of about equal bytes, or in proportion to each machine's `memory`."""
+    capacities = _capacities(parts, memory)
+    checkpoint = open_checkpoint(folder)
+    if PART_FILE in checkpoint.source.files:
+        raise InputError(f"{folder} is a part already. Split the whole model.")
+    config = folder_config(checkpoint)
+    depth = depth_of(config)
+    # Assembling checks every tensor against the config, and reads none.
+    lazy_model(checkpoint)
+    weights = map_tensors(checkpoint.tensors, family_for(config).build(config))
+    ranges = balanced_ranges({name: weight.nbytes for name, weight in weights.items()}, depth, capacities)
+    tensors = [
+        PlannedTensor(name, weight.shape, weight.dtype, weight.sources, role_by_name(name))
+        for name, weight in weights.items()
+    ]
+    companions, tied = tuple(checkpoint.companions), is_tied(weights)
+    plans = [
+        Plan(config, tuple(t for t in tensors if held.holds(t.name, tied)), companions) for held in ranges
+    ]
+    if memory:
+        _check_fit(plans, capacities)
+
+    output, facts, written = Path(output).expanduser(), checkpoint_facts(checkpoint), []
+    job = [__version__, checkpoint.fingerprint(), [held.layers.stop for held in ranges]]
+    with staged(output, hashlib.sha256(json.dumps(job).encode()).hexdigest()) as stage:
+        small_files = sum(checkpoint.source.files[name] for name in companions)
+        stage.require_space(sum(plan.nbytes + small_files for plan in plans))
+        for number, (held, plan) in enumerate(zip(ranges, plans, strict=True), 1):
+            name, start, stop = part_name(number, len(plans)), held.layers.start, held.layers.stop
+            hashes = _write_part(checkpoint, plan, weights, Stage(stage.folder / name, stage.work / name))
+            stored = PartFile(number, len(plans), start, stop, facts, hashes)
+            write_json(stage.folder / name / PART_FILE, stored.as_json())
+            written.append(SplitPart(output / name, start, stop, plan.nbytes))
+    return written
+
+
+def _capacities(parts: int | None, memory: Sequence[int | str]) -> list[int]:
+    if parts is None and not memory:
+        raise InputError("Say how to split: --parts 2, or each machine's memory, as in --memory 64GB,32GB.")
+    count = len(memory) if parts is None else parts
+    if not 1 <= count <= MAX_PARTS:
+        raise InputError(f"A model cannot have {count} parts. Give from 1 to {MAX_PARTS}.")
+    if len(memory) not in (0, 1, count):
+        raise InputError(
+            f"--memory has {len(memory)} sizes for {count} parts. Give one for each, or one for all."
+        )
+    sizes = [parse_size(size) for size in memory] or [1]
+    return sizes * (count // len(sizes))
+
+
+def _check_fit(plans: Sequence[Plan], capacities: Sequence[int]) -> None:
+    for number, (plan, capacity) in enumerate(zip(plans, capacities, strict=True), 1):
+        if plan.nbytes > capacity:
+            raise InputError(
+                f"At best, part {number} takes {format_bytes(plan.nbytes)}, and its machine has "
+                f"{format_bytes(capacity)}. Add a machine, or convert the model with fewer bits."
+            )
+
+
+def _write_part(
+    checkpoint: Checkpoint, plan: Plan, weights: Mapping[str, LazyTensor], stage: Stage
+) -> dict[str, str]:
+    stage.folder.mkdir(exist_ok=True)
+    stage.work.mkdir(exist_ok=True)
+    hashes = write_weight_files(plan, weights, stage, f"Writing {stage.folder.name}")
+    # Packed tensors are copied as they are, so the plan's count of parameters would be one of words.
+    write_json(
+        stage.folder / INDEX, read_json(stage.folder / INDEX) | {"metadata": {"total_size": plan.nbytes}}
+    )
+    write_companions(checkpoint, plan, stage.folder)
+    for name in checkpoint.source.files.keys() & {RECORD, PROFILE}:
+        shutil.copyfile(checkpoint.source.path(name), stage.folder / name)
+    write_json(stage.folder / CONFIG, plan.config)
+    return hashes

@@ -1,0 +1,129 @@
+"""Tensor parallel: each rank holds some heads, some of every MLP or expert, and some of the vocabulary.
+
+MLX's `shard_inplace` cuts the layers and leaves them their classes, so they can still be expanded or tuned.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.nn.layers.distributed import shard_inplace
+from mlx.utils import tree_map
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.errors import InputError
+from mlx_assay.models.decoder import Args, CausalLM
+
+_TYPES = ("llama", "mistral", "phi3", "phimoe")
+_CUT_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
+_CUT_BY_INPUTS = ("o_proj", "down_proj")
+
+
+def check_type(config: Config) -> None:
+    if (model_type := config.get("model_type")) not in _TYPES:
+        raise InputError(
+            f"Tensor parallel runs {', '.join(_TYPES)}, and this is {model_type}. Use --parallel pipeline."
+        )
+
+
+def rank_counts(model: CausalLM) -> list[int]:
+    """The counts that leave every rank whole heads and whole quantization groups."""
+    units = {model.args.num_key_value_heads, model.args.intermediate_size}
+    units |= {
+        layer.scales.shape[-1]
+        for _, name, layer in _projections(model)
+        if name in _CUT_BY_INPUTS and "scales" in layer
+    }
+    return [count for count in range(1, min(units) + 1) if not any(unit % count for unit in units)]
+
+
+def shard(model: CausalLM, ranks: Ranks) -> CausalLM:
+    """Cut a model that is not read yet down to this rank's share, holding one whole tensor at a time."""
+    if ranks.size not in (counts := rank_counts(model)):
+        raise InputError(
+            f"{ranks.size} ranks do not divide this model's {model.args.num_key_value_heads} key-value "
+            f"heads, its MLP width of {model.args.intermediate_size} and their quantization groups. "
+            f"These counts do: {', '.join(map(str, counts))}. Use one of them, or --parallel pipeline."
+        )
+    for parent, name, layer in list(_projections(model)):
+        _cut(layer, name, model.args)
+        if name in _CUT_BY_INPUTS and "bias" in layer and not ranks.leads:
+            # The ranks' results are added up, and the bias must count once.
+            layer.bias = mx.zeros_like(layer.bias)
+        if name == "o_proj":
+            parent.n_heads //= ranks.size
+            parent.n_kv_heads //= ranks.size
+    for layer in model.layers:
+        # Experts are weighted and added first, so that one state a token crosses the network.
+        for name in {"self_attn", "mlp", "block_sparse_moe"} & layer.keys():
+            layer[name] = _Summed(layer[name])
+    model.model.embed_tokens = _Embedding(model.model.embed_tokens, ranks)
+    if "lm_head" in model:
+        model.lm_head = _Head(model.lm_head, ranks)
+    return model
+
+
+def _projections(model: CausalLM) -> Iterator[tuple[nn.Module, str, nn.Module]]:
+    for layer in model.layers:
+        for parent in layer.modules():
+            for name in _CUT_BY_OUTPUTS + _CUT_BY_INPUTS:
+                if name in parent:
+                    yield parent, name, parent[name]
+
+
+def _cut(layer: nn.Module, name: str, args: Args) -> None:
+    """Weights, scales and biases are `[outputs, inputs]`, after any axis of experts."""
+    queries, keys = args.num_attention_heads * args.head_dim, args.num_key_value_heads * args.head_dim
+    segments = {"qkv_proj": [queries, queries + keys], "gate_up_proj": 2}.get(name, 1)
+
+    def axis_and_segments(path: str, _: mx.array) -> tuple[int, Any] | None:
+        if path == "bias":
+            return None if name in _CUT_BY_INPUTS else (-1, segments)
+        return None if path == "global_scale" else (-1 if name in _CUT_BY_INPUTS else -2, segments)
+
+    shard_inplace(layer, axis_and_segments)
+    mx.eval(layer.parameters())
+
+
+class _Summed(nn.Module):
+    def __init__(self, share: nn.Module) -> None:
+        super().__init__()
+        self.share = share
+
+    def __call__(self, *arguments: Any) -> mx.array:
+        return mx.distributed.all_sum(self.share(*arguments))
+
+
+class _Head(nn.Module):
+    """Some rows of the vocabulary. Logits are gathered, so that unlike chips still choose the same token."""
+
+    def __init__(self, layer: nn.Module, ranks: Ranks) -> None:
+        super().__init__()
+        self.vocabulary = len(layer.weight)
+        self.rows = -(-self.vocabulary // ranks.size)
+        self.start = ranks.rank * self.rows
+        # A vocabulary that does not divide has its last row repeated, and those logits are dropped.
+        own = mx.minimum(mx.arange(self.start, self.start + self.rows), self.vocabulary - 1)
+        layer.update(tree_map(lambda array: array[own] if array.ndim else array, layer.parameters()))
+        mx.eval(layer.parameters())
+        self.share = layer
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        return self._gathered(self.share(hidden))
+
+    def _gathered(self, logits: mx.array) -> mx.array:
+        """`[..., rows]` on each rank to `[..., vocabulary]`."""
+        shares = mx.distributed.all_gather(logits[None])
+        return mx.moveaxis(shares, 0, -2).flatten(-2)[..., : self.vocabulary]
+
+
+class _Embedding(_Head):
+    def __call__(self, ids: mx.array) -> mx.array:
+        rows = ids.astype(mx.int32) - self.start
+        own = mx.clip(rows, 0, self.rows - 1)
+        return mx.distributed.all_sum(mx.where((rows == own)[..., None], self.share(own), 0))
+
+    def as_linear(self, hidden: mx.array) -> mx.array:
+        return self._gathered(self.share.as_linear(hidden))

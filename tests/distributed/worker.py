@@ -1,0 +1,87 @@
+"""One rank of a launch that runs many cases, since starting the ranks costs more than a case does.
+
+python -m tests.distributed.worker CASES.json RESULTS_FOLDER
+"""
+
+import gc
+import json
+import os
+import pickle
+import socket
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mlx_assay.cli.startup import defer_mlx_lm_imports
+
+if __name__ == "__main__":
+    defer_mlx_lm_imports()
+
+import mlx.core as mx
+from click.testing import CliRunner
+
+from mlx_assay.cli import cli
+from mlx_assay.distributed.ranks import launched
+from mlx_assay.distributed.share import led, load_share
+from mlx_assay.errors import InputError
+from mlx_assay.models.cpu_layers import tune_for_device
+
+IDS = np.random.default_rng(1).integers(6, 262, (2, 24))
+STEPS = 12
+
+
+def exercise(model):
+    """The logits of a batch, and a greedy reply that passes the tiny Phis' window and LongRoPE limit."""
+    logits = np.array(model(mx.array(IDS)).astype(mx.float32))
+    cache, ids, steps = model.make_cache(), mx.array(IDS), []
+    for _ in range(STEPS):
+        steps.append(model(ids, cache=cache)[:, -1].astype(mx.float32))
+        ids = steps[-1].argmax(-1, keepdims=True)
+        mx.eval(ids)
+    return {"logits": logits, "steps": np.array(mx.stack(steps))}
+
+
+def run_model(ranks, folder, parallel, tuned=False):
+    gc.collect()
+    before = mx.get_active_memory()
+    model = load_share(folder, ranks, parallel)
+    gc.collect()
+    memory = mx.get_active_memory() - before
+    result = exercise(tune_for_device(model) if tuned else model) | {"memory": memory}
+    with led(model, ranks) as call:
+        return result | {"led": call and np.array(call(IDS).astype(mx.float32))}
+
+
+def run_command(_, arguments):
+    result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    return {"status": result.exit_code, "stdout": result.stdout, "stderr": result.stderr}
+
+
+def sleep_while_waiting(links):
+    """MLX polls its sockets, which on fewer cores than ranks makes each message wait for the scheduler."""
+    for descriptor in links:
+        os.set_blocking(descriptor, True)
+        with socket.socket(fileno=os.dup(descriptor)) as link:
+            for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                link.setsockopt(socket.SOL_SOCKET, timeout, struct.pack("ll", 0, 1000))
+
+
+def main():
+    results = {}
+    # A reused buffer can be twice its tensor's size, which at these sizes would hide the share.
+    mx.set_cache_limit(0)
+    with launched("test") as ranks:
+        sleep_while_waiting(ranks.links)
+        for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
+            case = case[ranks.rank] if isinstance(case, list) else case
+            try:
+                results[name] = (run_command if "arguments" in case else run_model)(ranks, **case)
+            except InputError as error:
+                results[name] = {"refusal": str(error)}
+    Path(sys.argv[2], f"{ranks.rank}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
