@@ -12,6 +12,7 @@ from pathlib import Path
 from mlx_assay.checkpoint.companions import companion_names, has_harmful_bom
 from mlx_assay.checkpoint.quantized import Packed, decode
 from mlx_assay.checkpoint.shards import read_shards, refuse_gguf
+from mlx_assay.checkpoint.sizes import check_sizes
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
@@ -80,6 +81,7 @@ def open_checkpoint(source: str | Path | Source, revision: str | None = None) ->
         refuse_gguf(source)
         raise InputError(f"{source.id} has no {CONFIG}. Give a Hugging Face model's folder or Hub id.")
     config = read_json(source.path(CONFIG))
+    check_sizes(config)
     tensors, shard_of, is_mlx = read_shards(source)
     if is_mlx or isinstance(config.get("quantization"), dict):
         return Checkpoint(source, config, tensors, shard_of, is_mlx=True)

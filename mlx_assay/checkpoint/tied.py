@@ -10,7 +10,7 @@ from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.errors import InputError
 
 TIE = "tie_word_embeddings"
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_HEAD = re.compile(r"((^|\.)(lm_head(\.linear)?|embed_out)|^output)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|(tok_|word_)?embeddings?|wte)\.weight$")
 _OTHER_TOWERS = re.compile(r"vision|visual|audio|mtp")
 _SAMPLE = 4096
@@ -31,9 +31,9 @@ def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
             tensors[embedding] = pair[0] if is_local else _checked_as_read(*pair, head)
         else:
             notes += (f"{head} differs from the embedding that the config ties it to, so both are kept.",)
-    elif is_tied and head and (stem := next((name for name in tensors if ".layers." in name), None)):
+    elif is_tied and head and "model.norm.weight" in tensors:
         # safetensors' save_model keeps one name of each shared tensor, the first in the alphabet.
-        embedding = f"{stem.partition('.layers.')[0]}.embed_tokens.weight"
+        embedding = "model.embed_tokens.weight"
         tensors[embedding] = tensors.pop(head)
         checkpoint = replace(
             checkpoint, shard_of={**checkpoint.shard_of, embedding: checkpoint.shard_of[head]}

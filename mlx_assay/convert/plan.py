@@ -49,6 +49,8 @@ class Plan:
     """Source files that are copied as they are."""
     notes: tuple[str, ...] = ()
     """What the user should know, such as a weight that no group size divides."""
+    sensitivity: Config | None = None
+    """What a budget measured, as the folder's sensitivity.json holds it."""
 
     @property
     def nbytes(self) -> int:

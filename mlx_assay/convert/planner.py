@@ -11,6 +11,7 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.convert.companions import hidden_stop_ids, with_stop_ids
 from mlx_assay.convert.encode import keeps_codes
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan, PlannedTensor
@@ -61,7 +62,7 @@ def make_plan(
     ]
     wanted = _wanted_widths(quantizable, model, modules, packed, options)
     widths = {tensor.name: _fitted(wanted[tensor.name], tensor.shape[-1]) for tensor in quantizable}
-    config = config | {"dtype": dtype.name, "torch_dtype": dtype.name}
+    config = with_stop_ids(config, checkpoint) | {"dtype": dtype.name, "torch_dtype": dtype.name}
     plan = Plan(
         config,
         tuple(replace(tensor, width=widths.get(tensor.name)) for tensor in tensors),
@@ -70,6 +71,11 @@ def make_plan(
             *checkpoint.notes,
             *_notes(quantizable, wanted, widths),
             *_source_notes(checkpoint, weights, widths, options),
+            *(
+                f"generation_config.json gains the stop id {token}, which config.json names."
+                for token in hidden_stop_ids(checkpoint)
+            ),
+            *(f"Stock {difference}." for difference in family.stock_differences(config)),
         ),
     )
     return with_quantization_config(plan, model)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import mlx.nn as nn
 
-from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor, open_checkpoint
+from mlx_assay.checkpoint.companions import check_companion
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, read_adapter, with_adapter
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.shards import has_weights
@@ -18,7 +19,8 @@ from mlx_assay.convert.options import Options
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import is_tied
 from mlx_assay.models.family import Family, family_for
-from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors
+from mlx_assay.models.layouts import is_unused, lenient_sanitize
+from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors, some_tensors
 
 
 class SourceModel(NamedTuple):
@@ -48,6 +50,9 @@ def float_source(source: str | Path | Source, revision: str | None, options: Opt
     for adapter in adapters:
         # A changed weight loses its codes, and keeps its width.
         checkpoint = replace(with_adapter(checkpoint, adapter, dtype), packed=checkpoint.packed)
+    # A download is held against its hash later. A folder's files can be checked before any work.
+    for name in checkpoint.companions if files.revision is None else ():
+        check_companion(checkpoint.source, name)
     # A folder's record must name what opens this model again, and the base alone would not.
     checkpoint.source.id, checkpoint.source.revision = files.id, files.revision
     return replace(checkpoint, notes=(*checkpoint.notes, *notes))
@@ -60,6 +65,11 @@ def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:
 
 def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
     """For the result of `float_source`."""
+    if "model_file" in checkpoint.config:
+        raise InputError(
+            "config.json asks for MLX code of its own (model_file), which is never run, even with "
+            "--trust-remote-code. Remove the key to use mlx-lm's definition."
+        )
     family = family_for(checkpoint.config)
     try:
         config = family.translate_config(checkpoint)
@@ -68,12 +78,49 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
 
             config = cap_context(config)
         model = family.build(config)
-    except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
+    except InputError:
+        raise
+    # The definitions check little, and so a bad value ends in any kind of error.
+    except Exception as error:
         model_type = checkpoint.config["model_type"]
-        raise InputError(f"config.json does not describe a {model_type} model: {error}") from None
-    weights = map_tensors(checkpoint.tensors, model, checkpoint.packed)
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:300]
+        raise InputError(
+            f"config.json does not describe a {model_type} model: {cause}. Mend it or download it again."
+        ) from None
+    weights = map_tensors(
+        checkpoint.tensors, model, checkpoint.packed, lenient_sanitize(model, checkpoint.config)
+    )
     check_fit(weights, model)
-    return SourceModel(checkpoint, family, config, model, weights)
+    if config["model_type"] == "gpt_oss":
+        weights = {name: _with_expert_codes(name, weight, checkpoint) for name, weight in weights.items()}
+    notes = (*checkpoint.notes, *_left_out(checkpoint, config, weights))
+    return SourceModel(replace(checkpoint, notes=notes), family, config, model, weights)
+
+
+def _left_out(checkpoint: Checkpoint, config: Config, weights: dict[str, MappedTensor]) -> list[str]:
+    """A definition may drop tensors without a word."""
+    used = {source for weight in weights.values() for source in weight.sources}
+    dropped = sorted(name for name in checkpoint.tensors.keys() - used if not is_unused(name, config))
+    if "lm_head.weight" in dropped:
+        raise InputError(f"mlx-lm's {config['model_type']} always ties its head, and this model has its own.")
+    return [f"MLX's {config['model_type']} has no use for {some_tensors(dropped)}."] if dropped else []
+
+
+def _with_expert_codes(name: str, weight: MappedTensor, checkpoint: Checkpoint) -> MappedTensor:
+    """gpt-oss interleaves the rows of its gate and up projections, which no list of spans describes."""
+    source = weight.sources[0]
+    packed = checkpoint.packed.get(source)
+    if weight.packed or packed is None or packed.decoded is not checkpoint.tensors[source]:
+        return weight
+    step, first = 2 if source.endswith("gate_up_proj") else 1, int(name.endswith(".up_proj.weight"))
+
+    def rows_of(part: LazyTensor) -> LazyTensor:
+        shape = (*weight.shape[:-1], part.shape[-1])
+        return LazyTensor.by_rows(
+            shape, part.dtype, lambda a, b: part.read_rows(a * step, b * step)[first::step]
+        )
+
+    return replace(weight, packed=packed._replace(parts=tuple(map(rows_of, packed.parts))))
 
 
 def _base_of(adapter: Source, base: str | None) -> Checkpoint:

@@ -4,6 +4,7 @@ import copy
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.tied import TIE, has_head
+from mlx_assay.models.literals import transformers_defaults
 
 
 def portable_config(checkpoint: Checkpoint) -> Config:
@@ -17,8 +18,13 @@ def portable_config(checkpoint: Checkpoint) -> Config:
 
 
 def is_tied(checkpoint: Checkpoint) -> bool:
-    """mlx-lm and transformers default differently, and the tensors tell which holds."""
-    return bool(checkpoint.config.get(TIE, not has_head(checkpoint)))
+    """mlx-lm's default often differs from transformers'. Without either, the tensors tell."""
+    config, text = checkpoint.config, checkpoint.config.get("text_config")
+    if given := [part[TIE] for part in (config, text) if isinstance(part, dict) and TIE in part]:
+        return any(given)
+    if checkpoint.is_mlx or text:
+        return not has_head(checkpoint)
+    return transformers_defaults(str(config.get("model_type"))).get(TIE, not has_head(checkpoint))
 
 
 def _spell_out_rope(config: Config) -> None:

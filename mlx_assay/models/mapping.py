@@ -28,15 +28,18 @@ class MappedTensor(LazyTensor):
 
 
 def map_tensors(
-    tensors: Mapping[str, LazyTensor], model: nn.Module, packed: Mapping[str, Packed] | None = None
+    tensors: Mapping[str, LazyTensor],
+    model: nn.Module,
+    packed: Mapping[str, Packed] | None = None,
+    sanitize: Sanitize | None = None,
 ) -> dict[str, MappedTensor]:
-    """What `model.sanitize` makes of these tensors. No weight is read."""
-    sanitize = getattr(model, "sanitize", dict)
+    """What `sanitize`, by default the model's, makes of these tensors. No weight is read."""
+    sanitize = sanitize or getattr(model, "sanitize", dict)
     try:
         origins = trace(sanitize, _placeholders(tensors))
     except KeyError as error:
         raise InputError(f"The checkpoint lacks the tensor {error}. Download it again.") from None
-    except (ValueError, IndexError, AssertionError, RuntimeError) as error:
+    except (ValueError, IndexError, AssertionError, RuntimeError, TypeError, ArithmeticError) as error:
         raise InputError(f"The tensors do not fit config.json ({error}). Check the config's sizes.") from None
 
     # Two results are kept, because threads read the end of one tensor and the start of the next together.
@@ -65,9 +68,9 @@ def check_fit(tensors: Mapping[str, LazyTensor | mx.array], model: nn.Module) ->
     expected = {name: array.shape for name, array in tree_flatten(model.parameters())}
     advice = "Check that config.json and the weights come from the same model."
     if missing := sorted(expected.keys() - tensors.keys()):
-        raise InputError(f"The checkpoint lacks {_some(missing)}. {advice}")
+        raise InputError(f"The checkpoint lacks {some_tensors(missing)}. {advice}")
     if surplus := sorted(tensors.keys() - expected.keys()):
-        raise InputError(f"The model has no place for {_some(surplus)}. {advice}")
+        raise InputError(f"The model has no place for {some_tensors(surplus)}. {advice}")
     for name, shape in expected.items():
         if tensors[name].shape != shape:
             raise InputError(
@@ -76,7 +79,7 @@ def check_fit(tensors: Mapping[str, LazyTensor | mx.array], model: nn.Module) ->
             )
 
 
-def _some(names: list[str]) -> str:
+def some_tensors(names: list[str]) -> str:
     return f"the tensor {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 

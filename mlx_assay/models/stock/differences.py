@@ -1,0 +1,91 @@
+"""Where mlx-lm's definition departs from transformers', and no config can mend it."""
+
+import math
+from collections.abc import Iterator
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.models.literals import transformers_defaults
+from mlx_assay.models.stock.definitions import keys_used
+
+# Whether the definition runs GELU's tanh form, whatever the config says.
+_OWN_GELU = {"gemma": False, "gpt_bigcode": False, "starcoder2": False, "gpt_neox": True}
+_ALWAYS = {
+    "ernie4_5_moe": "drops the router's e_score_correction_bias, and so may choose other experts",
+    "jamba": "scales the chosen experts' weights to sum to 1, and PyTorch does not",
+}
+_WINDOW_KEYS = {"sliding_window", "sliding_window_size"}
+_SCALING_KEYS = {"rope_scaling", "rope_parameters"}
+_THETA_KEYS = {"rope_theta", "rope_parameters", "rotary_emb_base"}
+_PARTIAL_KEYS = {"partial_rotary_factor", "rope_parameters", "rotary_dim", "rotary_pct"}
+
+
+def differences(config: Config) -> list[str]:
+    """Some show only in long texts, which a comparison may never reach."""
+    return [f"mlx-lm {difference}" for difference in _found(config)]
+
+
+def _found(config: Config) -> Iterator[str]:
+    if "text_config" in config:
+        return
+    model_type, used = config["model_type"], keys_used(config)
+    defaults = transformers_defaults(model_type)
+    if model_type in _ALWAYS:
+        yield _ALWAYS[model_type]
+    yield from _small_ones(config)
+    if "rope_parameters" in defaults and not used & _THETA_KEYS and config.get("rope_theta", 1e4) != 1e4:
+        yield "ignores rope_theta, and takes 10,000"
+    if "sliding_window" in defaults and not used & _WINDOW_KEYS and (window := _window(defaults | config)):
+        yield f"ignores this model's sliding window past {window:,} tokens"
+    if isinstance(scaling := config.get("rope_scaling"), dict) and "rope_parameters" in defaults:
+        kind = scaling.get("rope_type") or scaling.get("type") or "default"
+        if kind != "default" and not used & _SCALING_KEYS:
+            yield f"ignores this model's {kind} RoPE scaling"
+        elif kind == "longrope" and scaling.get("short_factor") != scaling.get("long_factor"):
+            yield "uses LongRoPE's long factors for short texts too"
+        elif kind == "yarn" and (scaling.get("attention_factor") or scaling.get("truncate") is False):
+            yield "ignores YaRN's attention_factor and truncate"
+    rotated = 0.5 if model_type == "recurrent_gemma" else 1
+    if config.get("partial_rotary_factor") not in (None, rotated) and not used & _PARTIAL_KEYS:
+        yield f"ignores partial_rotary_factor, and takes {rotated}"
+    for key in ("hidden_act", "hidden_activation", "activation_function"):
+        usual = defaults.get(key)
+        if usual and key not in used and config.get(key) not in (None, usual) and model_type not in _OWN_GELU:
+            yield f"runs {usual} in place of this model's {config[key]}"
+
+
+def _small_ones(config: Config) -> Iterator[str]:
+    """These move the logits by less than running in bfloat16 does."""
+    model_type, hidden = config["model_type"], config.get("hidden_size")
+    if model_type in _OWN_GELU:
+        # transformers takes Gemma's "gelu" for the tanh form.
+        is_tanh = (
+            model_type == "gemma"
+            or config.get(
+                "hidden_act", config.get("activation_function", "gelu" if _OWN_GELU[model_type] else "tanh")
+            )
+            != "gelu"
+        )
+        if is_tanh != _OWN_GELU[model_type]:
+            yield f"runs the {'exact' if is_tanh else 'tanh'} form of GELU in place of the other (a small error)"
+    if model_type == "nanochat" and config.get("rms_norm_eps", 1e-5) != 1e-5:
+        yield "ignores rms_norm_eps, and takes 1e-5 (a small error)"
+    if (
+        model_type in ("gemma3_text", "recurrent_gemma")
+        and type(hidden) is int
+        and math.isqrt(hidden) ** 2 != hidden
+    ):
+        yield "rounds the embedding's scale differently from PyTorch in float32 (a small error)"
+
+
+def _window(config: Config) -> int | None:
+    """The window, if some layer has it and the context is longer."""
+    window, kinds = config["sliding_window"], config.get("layer_types")
+    context = config.get("max_position_embeddings")
+    slides = (
+        "sliding_attention" in kinds if isinstance(kinds, list) else config.get("use_sliding_window", True)
+    )
+    return (
+        window
+        if slides and type(window) is int and window < (context if type(context) is int else math.inf)
+        else None
+    )
