@@ -1,0 +1,90 @@
+"""`--method calibrated`: give a job's weights and text to the calibration, and take back its codes."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.convert.job import Job
+from mlx_assay.errors import InputError
+from mlx_assay.models.load import load_tokenizer
+from mlx_assay.models.reference.streamed import Reference, open_reference
+from mlx_assay.progress import notice, progress
+from mlx_assay.quantize.calibration.passes import quantize_model
+from mlx_assay.quantize.calibration.target import Target
+from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
+from mlx_assay.quantize.calibration.workspace import kept_tensors
+
+_FIRST_ESTIMATE_SECONDS = 20
+
+
+def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
+    """The codes, scales and biases of each weight that text reaches. They are read from `work`."""
+    folder = work / "calibration"
+    folder.mkdir(exist_ok=True)
+    # Of several ranks, the first to come does the work.
+    with FileLock(folder / "lock"):
+        if not (folder / "done").exists():
+            windows, reference = text_windows(job), source_model(job)
+            title = f"Calibrating on {sum(map(len, windows)):,} tokens ({reference.device.type})"
+            with estimated_progress(title) as advance:
+                quantize_model(reference, windows, targets(job), folder, advance)
+            (folder / "done").touch()
+    tensors = kept_tensors(folder)
+    if rest := [tensor.module for tensor in job.plan.tensors if tensor.width and tensor.name not in tensors]:
+        more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
+        notice(f"Note: calibration does not reach {rest[0]}{more}, so plain rounding is used there.")
+    return tensors
+
+
+def text_windows(job: Job) -> list[list[int]]:
+    if job.family.runtime is None:
+        raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")
+    passages = read_passages(job.options.calibration)
+    tokenizer = load_tokenizer(job.checkpoint.folder(), trust_remote_code=job.options.trust_remote_code)
+    config = job.checkpoint.config | (job.checkpoint.config.get("text_config") or {})
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or WINDOW
+    return token_windows(passages, tokenizer, positions)
+
+
+def source_model(job: Job) -> Reference:
+    return open_reference(job.checkpoint, trust_remote_code=job.options.trust_remote_code)
+
+
+def targets(job: Job) -> list[Target]:
+    """The matrices on the text's side of the model, floats too, since their errors in routing count."""
+    return [
+        Target(
+            tensor.name,
+            job.weights[tensor.name],
+            tensor.width if tensor.width and tensor.width.mode == "affine" else None,
+            getattr(torch, tensor.dtype.name),
+            tensor.role == "router",
+        )
+        for tensor in job.plan.tensors
+        if len(tensor.shape) in (2, 3)
+        and tensor.size
+        and job.weights[tensor.name].is_float
+        and tensor.role not in ("tower", "projector")
+    ]
+
+
+@contextmanager
+def estimated_progress(title: str) -> Iterator[Callable[[float], None]]:
+    """A bar from 0 to 1. The time left is also put in words, ever more rarely, since a log shows no bar."""
+    start, done, due = time.monotonic(), 0.0, _FIRST_ESTIMATE_SECONDS
+    with progress(title, 1) as advance_bar:
+
+        def advance(share: float) -> None:
+            nonlocal done, due
+            advance_bar(share)
+            done += share
+            if (elapsed := time.monotonic() - start) >= due and done < 1:
+                notice(f"{done:.0%} done, about {max(1, round(elapsed * (1 - done) / done / 60))} min left")
+                due = 2 * elapsed
+
+        yield advance

@@ -1,0 +1,168 @@
+"""See and change a block's matrix products, whatever its modules are called.
+
+A product is caught at the operation, and its weight is matched with the MLX model's by the values in its
+rows. So PyTorch may fuse, split, stack, transpose or interleave what MLX does not.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mlx_assay.quantize.calibration.precision import product_dtype
+from mlx_assay.quantize.calibration.target import Target
+
+_SIGNED_COLUMNS = 64
+_MULTIPLIERS = np.random.default_rng(0).integers(1 << 62, size=_SIGNED_COLUMNS) * 2 + 1
+_MATMULS = (torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm)
+
+Group = tuple[str, ...]
+"""The names of the targets that PyTorch multiplies by in one product."""
+
+
+@dataclass(eq=False)
+class Site:
+    """One matrix that the block multiplies by."""
+
+    exact: Tensor
+    """`[outputs, inputs]`"""
+    rounded: Tensor
+    """The same, with the rows that have been quantized so far."""
+    expert: int = 0
+    rows: dict[str, slice | Tensor] = field(default_factory=dict)
+    """Where the rows of each target are."""
+
+    @property
+    def group(self) -> Group:
+        return tuple(self.rows)
+
+    def replace(self, name: str, values: Tensor) -> None:
+        if self.rounded is self.exact:
+            self.rounded = self.exact.clone()
+        self.rounded[self.rows[name]] = values.to(self.rounded.dtype)
+
+
+Handler = Callable[[Site, Tensor], Tensor]
+"""From a site and its inputs `[..., inputs]` to the outputs that the block goes on with."""
+
+
+def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.nn.functional.linear(inputs.to(weight.dtype), weight).float()
+
+
+def exact_product(site: Site, inputs: Tensor) -> Tensor:
+    return multiply(inputs, site.exact)
+
+
+class Taps:
+    """Until `close`, each product with one of the module's weights goes to `handler`."""
+
+    def __init__(self, module: torch.nn.Module, targets: Sequence[Target] = ()) -> None:
+        self.handler: Handler = exact_product
+        self.sites: dict[tuple[Any, ...], Site] = {}
+        self._unclaimed: dict[int, list[tuple[str, int, np.ndarray]]] = {}
+        for target in targets:
+            experts, rows, _ = target.shape
+            for expert in range(experts):
+                signatures = _signatures(target.weight.read_rows(expert * rows, (expert + 1) * rows))
+                self._unclaimed.setdefault(int(signatures.max()), []).append(
+                    (target.name, expert, signatures)
+                )
+        self._originals = [
+            (owner._parameters, name, weight)
+            for owner in module.modules()
+            for name, weight in owner._parameters.items()
+            if weight is not None and weight.ndim in (2, 3)
+        ]
+        for parameters, name, weight in self._originals:
+            parameters[name] = _Tapped.of(weight, self)
+
+    def close(self) -> None:
+        for parameters, name, weight in self._originals:
+            # A streamed block may have been unloaded since.
+            if isinstance(parameters[name], _Tapped):
+                parameters[name] = weight
+        self._originals, self.sites, self.handler = [], {}, exact_product
+
+    def product(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        if weight.ndim == 3:
+            return torch.stack([self.product(*pair) for pair in zip(inputs, weight, strict=True)])
+        key = (weight.data_ptr(), weight.shape, weight.stride())
+        if key not in self.sites:
+            self.sites[key] = self._locate(weight)
+        return self.handler(self.sites[key], inputs)
+
+    def _locate(self, weight: Tensor) -> Site:
+        fast = weight.to(product_dtype(weight.device)).contiguous()
+        site = Site(fast, fast)
+        if not self._unclaimed:
+            return site
+        present = _signatures(weight.cpu().numpy())
+        order = present.argsort(kind="stable")
+        for key in dict.fromkeys(present.tolist()):
+            candidates = self._unclaimed.get(key, [])
+            for position, (name, expert, wanted) in enumerate(candidates):
+                if (site.rows and expert != site.expert) or not np.isin(wanted, present).all():
+                    continue
+                rows = order[np.searchsorted(present, wanted, sorter=order)]
+                first = int(rows[wanted.argmax()] - wanted.argmax())
+                in_a_run = first >= 0 and np.array_equal(present[first : first + len(wanted)], wanted)
+                site.expert = expert
+                site.rows[name] = (
+                    slice(first, first + len(wanted))
+                    if in_a_run
+                    else torch.from_numpy(rows).to(weight.device)
+                )
+                del candidates[position]
+                break
+        site.rows = dict(sorted(site.rows.items()))
+        return site
+
+
+def _signatures(matrix: np.ndarray) -> np.ndarray:
+    """A hash of each row, the same in any float dtype that holds its values."""
+    columns = np.linspace(0, matrix.shape[1] - 1, _SIGNED_COLUMNS).astype(int)
+    bits = matrix[:, columns].astype(np.float32).view(np.int32)
+    # A row of zeros, which many matrices may share, gets the least hash of all.
+    return (bits.astype(np.int64) * _MULTIPLIERS).sum(1) & np.iinfo(np.int64).max
+
+
+class _Tapped(Tensor):
+    """A weight, or a view of one."""
+
+    taps: Taps
+
+    @staticmethod
+    def of(weight: Tensor, taps: Taps) -> "_Tapped":
+        tapped = weight.as_subclass(_Tapped)
+        tapped.taps = taps
+        return tapped
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            match args:
+                case (inputs, _Tapped() as weight, *rest) if func is torch.nn.functional.linear:
+                    bias, matrix = rest[0] if rest else kwargs.get("bias"), weight.as_subclass(Tensor)
+                case (bias, inputs, _Tapped() as weight) if func is torch.addmm and not kwargs:
+                    matrix = weight.as_subclass(Tensor).mT
+                case (inputs, _Tapped() as weight) if func in _MATMULS and weight.ndim in (2, inputs.ndim):
+                    bias, matrix = None, weight.as_subclass(Tensor).mT
+                case _:
+                    return _keep_taps(func(*args, **kwargs), args[0] if args else None)
+            outputs = weight.taps.product(inputs, matrix)
+            return outputs if bias is None else outputs + bias
+
+
+def _keep_taps(result: Any, source: Any) -> Any:
+    is_view = (
+        isinstance(source, _Tapped)
+        and isinstance(result, Tensor)
+        and result.ndim in (2, 3)
+        and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    )
+    return _Tapped.of(result, source.taps) if is_view else result

@@ -1,0 +1,74 @@
+"""What a calibration keeps on disk: its results, and enough to go on after a kill."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.errors import InputError
+from mlx_assay.quantize.calibration.rounding import Rounded
+from mlx_assay.quantize.calibration.target import Target
+
+
+class Workspace:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder, self._device = folder, device
+
+    def save(self, name: str, value: Any) -> None:
+        """The file is whole or absent."""
+        unfinished = self.folder / f"{name}.unfinished"
+        # Through a Python file, a full disk is an OSError.
+        with unfinished.open("wb") as file:
+            torch.save(value, file)
+        unfinished.replace(self.folder / f"{name}.pt")
+
+    def load(self, name: str) -> Any:
+        """None if nothing was saved under this name."""
+        path = self.folder / f"{name}.pt"
+        return torch.load(path, self._device, weights_only=True) if path.is_file() else None
+
+    def discard(self, name: str) -> None:
+        (self.folder / f"{name}.pt").unlink(missing_ok=True)
+
+    def keep(self, target: Target, slabs: list[Rounded]) -> None:
+        """Store a target's slabs, which follow each other row by row, as MLX packs them."""
+        assert target.width
+        if not all(slab.scales.isfinite().all() and slab.biases.isfinite().all() for slab in slabs):
+            raise InputError(
+                f"Tensor {target.name} holds NaN, or a value past the range of its dtype. "
+                "Check the checkpoint, or use --dtype float32."
+            )
+        parts = {
+            "weight": [_pack(slab.codes.cpu().numpy(), target.width.bits) for slab in slabs],
+            "scales": [slab.scales.cpu().numpy() for slab in slabs],
+            "biases": [slab.biases.cpu().numpy() for slab in slabs],
+        }
+        for part, arrays in parts.items():
+            whole = np.concatenate([array.reshape(-1) for array in arrays])
+            name = f"{target.name.removesuffix('weight')}{part}"
+            np.save(self.folder / f"{name}.npy", whole.reshape(*target.weight.shape[:-1], -1))
+
+
+def kept_tensors(folder: Path) -> dict[str, LazyTensor]:
+    """The codes, scales and biases that `Workspace.keep` has stored, under their names in the model."""
+
+    def read(path: Path, start: int, stop: int) -> np.ndarray:
+        return np.array(np.load(path, mmap_mode="r").reshape(-1)[start:stop])
+
+    tensors = {}
+    for path in folder.glob("*.npy"):
+        array = np.load(path, mmap_mode="r")
+        tensors[path.stem] = LazyTensor(array.shape, array.dtype, partial(read, path))
+    return tensors
+
+
+def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Codes fill a little-endian bit stream, so eight of them make `bits` bytes."""
+    eights = codes.reshape(-1, 8)
+    words = np.zeros(len(eights), np.uint64)
+    for place in range(8):
+        words |= eights[:, place].astype(np.uint64) << np.uint64(place * bits)
+    return np.ascontiguousarray(words.view(np.uint8).reshape(-1, 8)[:, :bits]).reshape(-1).view(np.uint32)
