@@ -1,7 +1,6 @@
 """An mlx-vlm model, called and converted as our own are."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,15 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-import transformers
 from mlx.utils import tree_flatten
 from mlx_vlm import utils
+from mlx_vlm.models.base import InputEmbeddingsFeatures
 from mlx_vlm.models.cache import make_prompt_cache
 
-from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
-from mlx_assay.models.config import portable_config
 from mlx_assay.models.expand import expand_to_float32
+from mlx_assay.models.vision import llava_next
 from mlx_assay.models.vision.names import with_model_names
 
 _PARTS = {"vision": "VisionModel", "text": "LanguageModel", "audio": "AudioModel"}
@@ -50,10 +49,15 @@ def build_model(config: Config) -> nn.Module:
             language = super().__call__ if self.language_model is self else self.language_model
             return _logits(self, language, inputs, cache, seen)
 
+        def get_input_embeddings(self, ids: mx.array, pixels: mx.array | None = None, **seen: Any) -> Any:
+            if config["model_type"] == "llava_next" and pixels is not None:
+                grids, sizes = config["image_grid_pinpoints"], seen["image_sizes"]
+                return InputEmbeddingsFeatures(llava_next.embed(self, grids, ids, pixels, sizes))
+            return super().get_input_embeddings(ids, pixels, **seen)
+
         def make_cache(self) -> list[Any]:
-            if self.language_model is not self:
-                return make_prompt_cache(self.language_model)
-            return make_prompt_cache(definition.Model(settings))
+            language = definition.Model(settings) if self.language_model is self else self.language_model
+            return make_prompt_cache(language)
 
         def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
             for owner in (super(), *parts):
@@ -91,37 +95,6 @@ def _logits(
     return output.logits
 
 
-def translate_config(checkpoint: Checkpoint) -> Config:
-    """With transformers' defaults written in where mlx-vlm would use its own, which often differ."""
-    config = copy.deepcopy(checkpoint.config)
-    if config["model_type"] in transformers.CONFIG_MAPPING:
-        definition, _ = utils.get_model_and_args(config)
-        try:
-            full = (
-                transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
-            )
-        # Its validators raise classes of their own.
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise InputError(
-                f"config.json does not describe a {config['model_type']} model: {cause}"
-            ) from None
-        config = _filled(config, full, definition.ModelConfig)
-        for key, section in full.items():
-            reader = getattr(definition, key.title().replace("_", ""), None)
-            if key.endswith("_config") and isinstance(section, dict) and dataclasses.is_dataclass(reader):
-                config[key] = _filled(config.get(key) or {}, section, reader)
-    return portable_config(dataclasses.replace(checkpoint, config=config))
-
-
-def _filled(given: Config, full: Config, reader: Any) -> Config:
-    read = {field.name for field in dataclasses.fields(reader)} | {"rope_parameters"}
-    missing = {key: value for key, value in full.items() if key in read and given.get(key) is None}
-    return given | {
-        key: value for key, value in missing.items() if value is not None and not key.endswith("_config")
-    }
-
-
 def unmodified_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
     try:
         model = expand_to_float32(utils.load_model(folder, lazy=True))
@@ -129,4 +102,9 @@ def unmodified_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"mlx-vlm cannot open {folder}: {cause}") from None
     seen = {name: value for name, value in inputs.items() if name != "input_ids"}
-    return np.array(_logits(model, model.language_model, mx.array(inputs["input_ids"]), None, seen))
+    logits = _logits(model, model.language_model, mx.array(inputs["input_ids"]), None, seen)
+    if logits.shape[:2] != inputs["input_ids"].shape:
+        raise InputError(
+            f"mlx-vlm makes {logits.shape[1]} tokens of this prompt's {inputs['input_ids'].size}."
+        )
+    return np.array(logits)

@@ -1,9 +1,11 @@
-"""Inputs for a vision-language model, from transformers' processor for it.
+"""Inputs for a vision-language model, from transformers' processor for it, or else from mlx-vlm's."""
 
-mlx-vlm replaces `AutoProcessor` with one that runs a checkpoint's code unasked, so the class is chosen here.
-"""
-
-from collections.abc import Sequence
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,23 +19,52 @@ from mlx_assay.models.vision.settings import within_ratio
 
 # SmolVLM's own needs a further package for video, and treats images as the one that it extends.
 _STAND_INS = {"SmolVLMProcessor": "Idefics3Processor"}
-
-
-class _NoVideo:
-    """transformers' video processors need torchvision, and a still image never reaches them."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return {}
+# One prompt has no padding to mask, and nothing is trained.
+_UNUSED = ("attention_mask", "labels")
 
 
 def processed_inputs(
     checkpoint: Checkpoint, text: str, images: Sequence[Image.Image]
 ) -> dict[str, np.ndarray]:
-    processor, pictures = _load_processor(checkpoint), within_ratio(images)
-    try:
-        if processor.chat_template:
+    pictures = within_ratio(images)
+    if stock := _processor_class(checkpoint):
+        inputs = _by_transformers(stock, checkpoint, text, pictures)
+    else:
+        inputs = _by_mlx_vlm(checkpoint, text, pictures)
+    return {
+        name: np.array(value) for name, value in inputs.items() if name not in _UNUSED and value is not None
+    }
+
+
+def _processor_class(checkpoint: Checkpoint) -> Any:
+    """Chosen here, since mlx-vlm replaces `AutoProcessor`. One that needs torchvision may be absent."""
+    files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
+    names = [checkpoint.json(file).get("processor_class") for file in files]
+    for name in map(str, [*names, PROCESSOR_MAPPING_NAMES.get(checkpoint.config["model_type"])]):
+        found = getattr(transformers, _STAND_INS.get(name, name), None)
+        if isinstance(found, type) and issubclass(found, transformers.ProcessorMixin):
+            return found
+    return None
+
+
+def _by_transformers(stock: Any, checkpoint: Checkpoint, text: str, images: list[Image.Image]) -> Any:
+    def check_argument(self: Any, name: str, argument: Any) -> None:
+        if name != "video_processor":
+            stock.check_argument_for_proper_class(self, name, argument)
+
+    # The name stays, since transformers chooses some tokenizers by it.
+    still: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check_argument})
+    # Video processors need torchvision, and a still image never reaches one.
+    video: dict[str, Any] = {"video_processor": {}} if "video_processor" in stock.get_attributes() else {}
+    with _loading(checkpoint):
+        processor = still.from_pretrained(checkpoint.folder(), trust_remote_code=False, **video)
+    with _processing():
+        if not processor.chat_template:
+            tags = "" if (tag := str(processor.image_token)) in text else tag * len(images)
+            inputs = processor(text=tags + text, images=images or None, return_tensors="pt")
+        else:
             content = [
-                *({"type": "image", "image": image} for image in pictures),
+                *({"type": "image", "image": image} for image in images),
                 {"type": "text", "text": text},
             ]
             inputs = processor.apply_chat_template(
@@ -43,52 +74,56 @@ def processed_inputs(
                 return_dict=True,
                 return_tensors="pt",
             )
-        else:
-            tags = "" if (tag := str(processor.image_token)) in text else tag * len(pictures)
-            inputs = processor(text=tags + text, images=pictures or None, return_tensors="pt")
-    except (ValueError, TypeError, IndexError, StopIteration) as error:
-        raise InputError(
-            f"The model's processor refuses this prompt and its images: {_first_line(error)} "
-            "Leave image tags out of the prompt, or try one image."
-        ) from None
-    # One prompt has no padding to mask.
-    return {name: np.asarray(value) for name, value in inputs.items() if name != "attention_mask"}
+    return {name: np.asarray(value) for name, value in inputs.items()}
 
 
-def _load_processor(checkpoint: Checkpoint) -> Any:
-    stock = _processor_class(checkpoint)
+def _by_mlx_vlm(checkpoint: Checkpoint, text: str, images: list[Image.Image]) -> Any:
+    from mlx_vlm import prompt_utils, utils
 
-    def check_argument(self: Any, name: str, argument: Any) -> Any:
-        return (
-            None if name == "video_processor" else stock.check_argument_for_proper_class(self, name, argument)
-        )
+    utils.get_model_and_args(checkpoint.config)  # Importing a definition registers its processor.
+    with _without_code(checkpoint) as folder:
+        with _loading(checkpoint):
+            processor = utils.load_processor(folder, add_detokenizer=False, trust_remote_code=False)
+        with _processing():
+            prompt = prompt_utils.apply_chat_template(
+                processor, checkpoint.config, text, num_images=len(images)
+            )
+            special = utils.should_add_special_tokens(checkpoint.config["model_type"], processor)
+            return utils.prepare_inputs(processor, images, prompts=prompt, add_special_tokens=special)
 
-    # The name stays, since transformers chooses some tokenizers by it.
-    still: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check_argument})
-    video = {"video_processor": _NoVideo()} if "video_processor" in stock.get_attributes() else {}
+
+@contextmanager
+def _without_code(checkpoint: Checkpoint) -> Iterator[Path]:
+    """A copy that holds and names no code: mlx-vlm's processors trust it by default."""
+
+    def unmapped(section: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in section.items() if key != "auto_map"}
+
+    source = checkpoint.folder()
+    with tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder:
+        for name in ("config.json", *checkpoint.companions):
+            if name.lower().endswith("config.json"):
+                settings = json.loads(json.dumps(checkpoint.json(name)), object_hook=unmapped)
+                Path(folder, name).write_text(json.dumps(settings))
+            elif "/" not in name and not name.lower().endswith(".py"):
+                shutil.copyfile(source / name, Path(folder, name))
+        yield Path(folder)
+
+
+def _loading(checkpoint: Checkpoint) -> Any:
+    return _explained(f"Cannot load the processor of {checkpoint.source.id}", "Check its processor files.")
+
+
+def _processing() -> Any:
+    advice = "Leave image tags out of the prompt, or try one image."
+    return _explained("The model's processor refuses this prompt and its images", advice)
+
+
+@contextmanager
+def _explained(problem: str, advice: str) -> Iterator[None]:
     try:
-        return still.from_pretrained(checkpoint.folder(), trust_remote_code=False, **video)
-    # The tokenizers library raises plain Exception for a damaged file.
+        yield
+    # Processors, Jinja and the tokenizers library raise all kinds, down to plain Exception.
     except Exception as error:
-        raise InputError(
-            f"Cannot load the image processor of {checkpoint.source.id}: {_first_line(error)} "
-            "Check its tokenizer and processor files."
-        ) from None
-
-
-def _processor_class(checkpoint: Checkpoint) -> Any:
-    files = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
-    model_type = checkpoint.config["model_type"]
-    names = [
-        *(checkpoint.json(file).get("processor_class") for file in files),
-        PROCESSOR_MAPPING_NAMES.get(model_type),
-    ]
-    for name in map(str, names):
-        found = getattr(transformers, _STAND_INS.get(name, name), None)
-        if isinstance(found, type) and issubclass(found, transformers.ProcessorMixin):
-            return found
-    raise InputError(f"transformers has no processor for {model_type!r}. Give it images through mlx-vlm.")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise InputError(f"{problem}: {cause}. {advice}") from None

@@ -16,6 +16,10 @@ from mlx_assay.models.family import Family, Role, role_by_name
 from mlx_assay.models.literals import assigned_literals, package_folder
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
+_DIFFERENCES = {
+    "llava_next": ["mlx-vlm lays out this model's image tokens differently from PyTorch"],
+    "gemma3": ["mlx-vlm rounds the embedding's scale to bfloat16 (a small error)"],
+}
 _INSTALL = "Install mlx-vlm with `pip install 'mlx-assay[vision]'`."
 
 
@@ -31,7 +35,15 @@ def vision_family(config: Config) -> Family | None:
         return None
     if _aliases(package).get(model_type.lower(), model_type.lower()) not in _definitions(package):
         return None
-    return Family((model_type,), _build, _translate_config, _role, runtime="mlx-vlm", image_inputs=_inputs)
+    return Family(
+        (model_type,),
+        _build,
+        _translate_config,
+        _role,
+        runtime="mlx-vlm",
+        stock_differences=lambda _: _DIFFERENCES.get(model_type, []),
+        image_inputs=_inputs,
+    )
 
 
 @cache
@@ -68,7 +80,7 @@ def _build(config: Config) -> nn.Module:
 
 
 def _translate_config(checkpoint: Checkpoint) -> Config:
-    from mlx_assay.models.vision.definition import translate_config
+    from mlx_assay.models.vision.config import translate_config
 
     return translate_config(checkpoint)
 

@@ -1,0 +1,71 @@
+"""Rewrite a vision-language model's config so that mlx-vlm reads it as transformers does."""
+
+import copy
+import dataclasses
+from types import ModuleType
+from typing import Any
+
+import transformers
+from mlx_vlm.utils import get_model_and_args
+
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.errors import InputError
+from mlx_assay.models.config import portable_config
+
+# mlx-vlm reads these models' text settings from the top level only, where transformers 4 had them.
+_FLAT = ("qwen2_vl", "qwen2_5_vl")
+_READ_BY_US = ("rope_parameters", "image_grid_pinpoints")
+
+
+def translate_config(checkpoint: Checkpoint) -> Config:
+    config = checkpoint.config
+    definition, _ = get_model_and_args(config)
+    if config["model_type"] in transformers.CONFIG_MAPPING:
+        config = _with_defaults(config, definition)
+    config = portable_config(dataclasses.replace(checkpoint, config=config))
+    model_type, text, vision = config["model_type"], config.get("text_config"), config.get("vision_config")
+    if isinstance(text, dict):
+        rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+        if "mrope_section" in rope:
+            kind = rope.get("type") or rope.get("rope_type") or "default"
+            text["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"} | {"type": kind}
+        if "rope_local_base_freq" in text and "rope_theta" in text:
+            text["rope_global_base_freq"] = text["rope_theta"]
+        if model_type in _FLAT:
+            config |= {key: text[key] for key in _fields(definition.TextConfig) if key in text}
+            config["model_type"] = model_type
+    # mlx-vlm knows Qwen's towers by the names that transformers 4 gave them.
+    if model_type.startswith("qwen") and vision and vision.get("model_type") == f"{model_type}_vision":
+        vision["model_type"] = model_type
+    return config
+
+
+def _with_defaults(config: Config, definition: ModuleType) -> Config:
+    """Write in what transformers assumes for each key that mlx-vlm reads, since their defaults differ."""
+    try:
+        full = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
+    # Its validators raise classes of their own.
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"config.json does not describe a {config['model_type']} model: {cause}") from None
+    text = full.get("text_config") or {}
+    filled = _filled(config, definition.ModelConfig, full, text)
+    for key, section in full.items():
+        reader = getattr(definition, key.title().replace("_", ""), None)
+        if key.endswith("_config") and isinstance(section, dict) and dataclasses.is_dataclass(reader):
+            # The two libraries disagree on which keys belong to the text model and which to the whole.
+            filled[key] = _filled(config.get(key) or {}, reader, section, full if section is text else {})
+    return filled
+
+
+def _filled(given: Config, reader: Any, *sources: Config) -> Config:
+    filled = dict(given)
+    for key in (*_fields(reader), *(key for key in _READ_BY_US if key in sources[0])):
+        values = [source[key] for source in (given, *sources) if source.get(key) is not None]
+        if values and not key.endswith("_config"):
+            filled[key] = values[0]
+    return filled
+
+
+def _fields(reader: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(reader)]
