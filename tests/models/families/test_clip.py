@@ -4,6 +4,7 @@ import json
 import shutil
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import torch
@@ -109,3 +110,19 @@ def test_inputs_that_do_not_fit_are_refused(tmp_path):
         model(mx.zeros((1, 78), mx.int32))
     with pytest.raises(InputError, match="limit of 200 to 1"):
         FAMILY.image_inputs(open_checkpoint(source), "a strip", [made.noise(4000, 2)])
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_mlx_vlms_tower_takes_the_output(tmp_path, bits):
+    """mlx-vlm has no loader for CLIP, but its LLaVA holds one."""
+    from mlx_vlm.models.llava import VisionConfig, VisionModel
+
+    folder = convert(
+        made.save_clip(tmp_path / "source", "CLIPVisionModel"), tmp_path / "out", bits=bits
+    ).folder
+    config, weights = open_checkpoint(folder).config, mx.load(str(folder / "model.safetensors"))
+    tower = VisionModel(VisionConfig.from_dict(config))
+    nn.quantize(tower, class_predicate=lambda path, _: f"{path}.scales" in weights)
+    tower.load_weights(list(weights.items()))
+    pixels = mx.random.normal((1, 3, 56, 56), key=mx.random.key(0))
+    assert mx.abs(tower(pixels.moveaxis(1, -1))[1] - load_model(folder)(pixel_values=pixels)).max() < 1e-4
