@@ -89,12 +89,30 @@ def is_text_family(model_type):
     return "vision_config" not in config_class.sub_configs and model_type not in ("pixtral", "step3p5")
 
 
-def save_family(folder, model_type, *, original_format=True, **overrides):
+def save_family(folder, model_type, **overrides):
     config = tiny_config(model_type, **overrides)
     name = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     name = name or type(config).__name__.replace("Config", "ForCausalLM")
     torch.manual_seed(0)
     model = getattr(transformers, name)._from_config(config, attn_implementation="eager")
-    tiny.randomize(model).eval().save_pretrained(folder, save_original_format=original_format)
+    tiny.randomize(model).eval().save_pretrained(folder)
     tiny.save_tokenizer(folder)
     return model
+
+
+def as_transformers_4(config):
+    """The older RoPE keys, and no key whose value is the family's default, as older releases wrote it."""
+    config_class = transformers.CONFIG_MAPPING[config["model_type"]]
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+    older = {key: value for key, value in config.items() if key not in defaults or value != defaults[key]}
+    older["torch_dtype"] = older.pop("dtype")
+    if "rope_theta" in (rope := dict(older.get("rope_parameters") or {})):
+        del older["rope_parameters"]
+        older |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        older["rope_scaling"] = None if rope["rope_type"] == "default" else rope
+        if config["model_type"] == "gpt_neox":
+            older |= {
+                "rotary_emb_base": older.pop("rope_theta"),
+                "rotary_pct": older.pop("partial_rotary_factor"),
+            }
+    return older

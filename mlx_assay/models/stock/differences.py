@@ -15,7 +15,8 @@ _ALWAYS = {
 }
 _WINDOW_KEYS = {"sliding_window", "sliding_window_size"}
 _SCALING_KEYS = {"rope_scaling", "rope_parameters"}
-_THETA_KEYS = {"rope_theta", "rope_parameters", "rotary_emb_base"}
+_ONLY_SCALING = {"deepseek_v2": "yarn", "minicpm3": "longrope"}
+_THETA_KEYS = {"attn_config", "rope_theta", "rope_parameters", "rotary_emb_base"}
 _PARTIAL_KEYS = {"partial_rotary_factor", "rope_parameters", "rotary_dim", "rotary_pct"}
 
 
@@ -31,14 +32,16 @@ def _found(config: Config) -> Iterator[str]:
     defaults = transformers_defaults(model_type)
     if model_type in _ALWAYS:
         yield _ALWAYS[model_type]
-    yield from _small_ones(config)
+    yield from _small_ones(defaults | config)
     if "rope_parameters" in defaults and not used & _THETA_KEYS and config.get("rope_theta", 1e4) != 1e4:
         yield "ignores rope_theta, and takes 10,000"
-    if "sliding_window" in defaults and not used & _WINDOW_KEYS and (window := _window(defaults | config)):
+    # This one takes a window only from layer_types.
+    reads_window = used & _WINDOW_KEYS and (model_type != "ministral3" or config.get("layer_types"))
+    if "sliding_window" in defaults and not reads_window and (window := _window(defaults | config)):
         yield f"ignores this model's sliding window past {window:,} tokens"
     if isinstance(scaling := config.get("rope_scaling"), dict) and "rope_parameters" in defaults:
         kind = scaling.get("rope_type") or scaling.get("type") or "default"
-        if kind != "default" and not used & _SCALING_KEYS:
+        if kind != "default" and not (used & _SCALING_KEYS and kind == _ONLY_SCALING.get(model_type, kind)):
             yield f"ignores this model's {kind} RoPE scaling"
         elif kind == "longrope" and scaling.get("short_factor") != scaling.get("long_factor"):
             yield "uses LongRoPE's long factors for short texts too"
@@ -58,15 +61,12 @@ def _small_ones(config: Config) -> Iterator[str]:
     model_type, hidden = config["model_type"], config.get("hidden_size")
     if model_type in _OWN_GELU:
         # transformers takes Gemma's "gelu" for the tanh form.
-        is_tanh = (
-            model_type == "gemma"
-            or config.get(
-                "hidden_act", config.get("activation_function", "gelu" if _OWN_GELU[model_type] else "tanh")
-            )
-            != "gelu"
+        is_tanh = model_type == "gemma" or "gelu" not in (
+            config.get("hidden_act"),
+            config.get("activation_function"),
         )
         if is_tanh != _OWN_GELU[model_type]:
-            yield f"runs the {'exact' if is_tanh else 'tanh'} form of GELU in place of the other (a small error)"
+            yield f"runs GELU's {'exact' if is_tanh else 'tanh'} form in place of the other (a small error)"
     if model_type == "nanochat" and config.get("rms_norm_eps", 1e-5) != 1e-5:
         yield "ignores rms_norm_eps, and takes 1e-5 (a small error)"
     if (

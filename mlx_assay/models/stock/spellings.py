@@ -97,6 +97,14 @@ def _period(config: Config) -> Config:
     return {"sliding_window_pattern": period}
 
 
+def _rope_parameters(config: Config) -> Config:
+    """For definitions that read only transformers 5's keys."""
+    flat = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    return _unless_given(
+        config, rope_parameters=(config.get("rope_scaling") or {"rope_type": "default"}) | flat
+    )
+
+
 def _deepseek_v2(config: Config) -> Config:
     """It always takes YaRN, which a factor of 1 switches off."""
     return _unless_given(config, rope_scaling={"type": "yarn", "rope_type": "yarn", "factor": 1.0})
@@ -116,7 +124,8 @@ def _exaone4(config: Config) -> Config:
 def _gemma4(config: Config) -> Config:
     full = next(iter((config.get("per_layer_config") or {}).values()), {})
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-    return {names[key]: value for key, value in full.items() if key in names}
+    cap = {"final_logit_softcapping": config.get("final_logit_softcapping")}
+    return cap | {names[key]: value for key, value in full.items() if key in names}
 
 
 def _gpt_neox(config: Config) -> Config:
@@ -198,7 +207,7 @@ _FAMILIES: dict[str, Callable[[Config], Config]] = {
     "gemma4_text": _gemma4,
     "gemma4_unified_text": _gemma4,
     "glm4_moe_lite": _dense_layers,
-    "glm_moe_dsa": _dense_layers,
+    "glm_moe_dsa": lambda config: _dense_layers(config) | _rope_parameters(config),
     "gpt2": lambda config: _unless_given(config, n_ctx=config["n_positions"]),
     "gpt_bigcode": lambda config: _unless_given(config, n_inner=4 * config["n_embd"]),
     "gpt_neox": _gpt_neox,
@@ -219,4 +228,5 @@ _FAMILIES: dict[str, Callable[[Config], Config]] = {
     "minicpm3": _minicpm3,
     "minimax": _minimax,
     "minimax_m2": _minimax,
+    **dict.fromkeys(("ministral3", "mistral4", *TEXT_HALVES), _rope_parameters),
 }
