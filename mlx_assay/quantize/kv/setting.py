@@ -57,9 +57,9 @@ class Setting:
         """From JSON, where a single width needs no list."""
         try:
             widths = {side: fields[side] for side in ("keys", "values")}
-            layers = max((len(bits) for bits in widths.values() if isinstance(bits, list)), default=1)
+            layers = max((len(bits) for bits in widths.values() if isinstance(bits, list | tuple)), default=1)
             listed = {
-                side: tuple(bits) if isinstance(bits, list) else (bits,) * layers
+                side: tuple(bits) if isinstance(bits, list | tuple) else (bits,) * layers
                 for side, bits in widths.items()
             }
             return cls(**(fields | listed))
