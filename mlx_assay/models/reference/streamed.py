@@ -42,6 +42,8 @@ class Reference:
         self.model = model
         self.device = device or best_device()
         self._tensors = tensors
+        # Looked up now, since a caller may wrap a module, as PEFT does.
+        self._modules = dict(model.named_modules(remove_duplicate=False))
         self._conversions = Conversions(model, tensors)
         parameters = dict(model.named_parameters(remove_duplicate=False))
         if missing := [name for name in parameters if name not in self._conversions]:
@@ -72,7 +74,7 @@ class Reference:
         self._parts = {model.get_submodule(part): part for part in order}
         for module, part in self._parts.items():
             self._free(part)
-            module.register_forward_pre_hook(lambda module, _: self._turns.need(self._parts[module]))
+            module.register_forward_pre_hook(lambda *_, part=part: self._turns.need(part))
         streamed = {name for names in self._owned.values() for name in names}
         stored_buffers = [name for name, _ in model.named_buffers() if name in self._conversions]
         self._load([*(name for name in parameters if name not in streamed), *stored_buffers])
@@ -114,7 +116,7 @@ class Reference:
         path, _, attribute = name.rpartition(".")
         if name in self._shapes:
             value = torch.nn.Parameter(value, requires_grad=False)
-        setattr(self.model.get_submodule(path), attribute, value)
+        setattr(self._modules[path], attribute, value)
 
     def _read(self, name: str) -> torch.Tensor:
         """In pieces, so that the file's mapped pages and the float32 copy are never both whole."""

@@ -1,0 +1,88 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlx_assay.cli.output import json_option, print_json, print_text
+from mlx_assay.progress import format_bytes
+
+if TYPE_CHECKING:
+    from mlx_assay.verify import Report
+
+EXAMPLES = """\b
+Examples:
+  mlx-assay verify out
+  mlx-assay verify out --text my-documents.txt --max-kl 0.1
+  mlx-assay verify mlx-community/Phi-3.5-mini-instruct-4bit \\
+      --source microsoft/Phi-3.5-mini-instruct -o report"""
+
+
+def probe_flags(command: Any) -> Any:
+    for option in (
+        click.option("--trust-remote-code", is_flag=True, help="Run the source's own Python code."),
+        click.option("--image", metavar="FILE", help="For a vision model, in place of a generated picture."),
+        click.option("--text", metavar="FILE", help="Measure the loss on this text, not the built-in one."),
+        click.option("--revision", metavar="R", help="The source's branch, tag or commit."),
+        click.option("--source", metavar="SOURCE", help="The PyTorch model, if the folder does not name it."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command("verify", epilog=EXAMPLES)
+@click.argument("folder", metavar="DIR")
+@probe_flags
+@click.option(
+    "--max-kl", type=float, metavar="X", help="The most loss that passes, in nats.  [default: 0.75]"
+)
+@click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
+@click.option("--long", is_flag=True, help="Go past the sliding window and the RoPE limit, however slow.")
+@click.option("--stream", is_flag=True, help="Keep at most two of the source's weight files on disk.")
+@click.option("-o", "--output", metavar="DIR", help="Where the report goes.  [default: the folder]")
+@json_option
+def command(folder: str, as_json: bool, **flags: Any) -> None:
+    """Compare any MLX folder or Hub repo with its PyTorch source, and find where it departs."""
+    from mlx_assay.distributed.ranks import this_rank
+    from mlx_assay.verify import verify
+
+    report = verify(folder, **flags)
+    if this_rank().leads and as_json:
+        print_json(report.model_dump(mode="json"))
+    elif this_rank().leads:
+        print_report(report)
+    if not report.passed:
+        click.get_current_context().exit(1)
+
+
+def print_report(report: "Report") -> None:
+    """The short form. Its last line is the verdict."""
+    size = format_bytes(report.bytes)
+    rows = {"Size": f"{size}, {report.bits_per_weight:.2f} bits a weight" if report.bits_per_weight else size}
+    error = report.conversion.max_abs_error
+    rows["Conversion"] = _status(report.conversion.passed) + (
+        "" if error is None else f": float32 logits within {error:.2g} of PyTorch's"
+    )
+    if loss := report.loss:
+        low, high = loss.kl_interval
+        lines = [
+            f"{_status(loss.passed)}: KL {loss.kl:.3g} (95%: {low:.3g} to {high:.3g}), "
+            f"99th percentile {loss.kl_p99:.3g}",
+            f"top-1 {loss.top1:.1%}, top-5 {loss.top5:.1%}"
+            + (f", perplexity {loss.ppl:.4g} against {loss.reference_ppl:.4g}" if loss.ppl else ""),
+            ", ".join(f"{part.name} {part.kl:.3g}" for part in loss.by_kind),
+        ]
+        rows["Quantization" if report.quantization else "Rounding"] = f"\n{'':14}".join(lines)
+    if report.experts_changed:
+        rows["Experts"] = f"{report.experts_changed:.1%} of routings choose other experts"
+    if report.kv:
+        rows["KV cache"] = f"{report.kv.bits} bits add a KL of {report.kv.kl:.3g}"
+    for name, text in rows.items():
+        print_text(f"{name:14}{text}")
+    for check in report.checks:
+        is_verdict = report.first_divergence and check.detail == report.first_divergence.cause
+        if check.status != "passed" and not is_verdict:
+            print_text(f"{check.status.title():14}{check.detail}")
+    print_text(f"{_status(report.passed).title()}: {report.verdict}")
+
+
+def _status(passed: bool) -> str:
+    return "passed" if passed else "failed"

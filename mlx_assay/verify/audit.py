@@ -1,0 +1,79 @@
+"""Hold every stored weight against the source's, with no forward pass."""
+
+from enum import IntEnum
+
+import ml_dtypes
+import numpy as np
+
+from mlx_assay.checkpoint.tensor import BFLOAT16
+from mlx_assay.progress import progress
+from mlx_assay.quantize.kernel import NotFinite
+from mlx_assay.verify.stored import Stored
+from mlx_assay.verify.subject import Subject
+
+
+class Match(IntEnum):
+    EXACT = 0
+    ROUNDED = 1
+    """As plain rounding to its width or dtype gives, or closer."""
+    RETUNED = 2
+    """Rounded in another way, with no more error."""
+    CHANGED = 3
+    """Further from the source than rounding explains: calibrated, or wrong."""
+
+
+def audit(subject: Subject, weights: dict[str, Stored]) -> dict[str, Match]:
+    matches = {}
+    with progress(
+        "Comparing the weights with the source's", sum(s.nbytes for s in weights.values())
+    ) as advance:
+        for name, stored in weights.items():
+            original = subject.original(name)
+            assert original is not None
+            chunks = (_match(stored, original, *rows) for rows in stored.chunks())
+            matches[name] = max(chunks, default=Match.EXACT)
+            advance(stored.nbytes)
+    return matches
+
+
+def is_calibrated(weights: dict[str, Stored], matches: dict[str, Match]) -> bool:
+    quantized = [name for name, stored in weights.items() if stored.width]
+    return 2 * sum(matches[name] > Match.ROUNDED for name in quantized) > len(quantized)
+
+
+def precision(stored: Stored) -> float:
+    """The relative step between the stored floats or scales."""
+    return float(ml_dtypes.finfo(stored.dtype or BFLOAT16).eps)
+
+
+def _match(stored: Stored, original: Stored, start: int, stop: int) -> Match:
+    parts, [rows] = stored.raw(start, stop), original.raw(start, stop)
+    if _same_bytes(parts, [rows]):
+        return Match.EXACT
+    try:
+        plain = stored.encode(rows)
+    except NotFinite:
+        return Match.CHANGED
+    if stored.width and _same_bytes(parts, plain):
+        return Match.ROUNDED
+    got, wanted = stored.decode(parts), original.decode([rows])
+    if np.array_equal(got, wanted):
+        return Match.EXACT
+    with np.errstate(all="ignore"):
+        if not stored.width:
+            # One whole step, since a value may have been rounded twice. float16 has no step below 2^-24.
+            step = max(precision(stored), precision(original)) if stored.dtype and original.dtype else 0
+            close = np.abs(got - wanted) <= step * np.abs(wanted) + 2.0**-24
+            return Match.ROUNDED if close.all() else Match.CHANGED
+        rounded = stored.decode(plain)
+        error, usual, size = (np.linalg.norm(x, axis=1) for x in (got - wanted, rounded - wanted, wanted))
+        if not (error <= 1.25 * usual + precision(stored) * size).all():
+            return Match.CHANGED
+        nearest = min(float(np.linalg.norm(error)), float(np.linalg.norm(got - rounded)))
+        return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.ROUNDED
+
+
+def _same_bytes(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in zip(ours, theirs, strict=True)
+    )

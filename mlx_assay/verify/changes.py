@@ -1,0 +1,237 @@
+"""Tell weights that were changed on purpose from weights that are wrong.
+
+A block with changed weights is fed the source's input three times: with the source's weights, with the
+folder's, and with the source's plainly rounded to the same widths. A sound one errs about as the last does.
+"""
+
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_assay.models.family import role_by_name
+from mlx_assay.progress import progress
+from mlx_assay.verify.audit import Match, is_calibrated, precision
+from mlx_assay.verify.distance import mean_kl, token_errors
+from mlx_assay.verify.expected import Arrays
+from mlx_assay.verify.fault import UNEXPLAINED, Fault, module_of
+from mlx_assay.verify.probes import Probe
+from mlx_assay.verify.rescaled import fit_scales, plainly_rounded
+from mlx_assay.verify.runner import Call, Outputs, Read, Runner, first_array, tapped
+from mlx_assay.verify.stored import Stored
+from mlx_assay.verify.subject import Subject
+from mlx_assay.verify.tensor_causes import tensor_cause
+
+# How many times plain rounding's error is allowed. Calibration may trade one block's error for another's.
+_CALIBRATED_RATIO, _STRICT_RATIO = 2.0, 1.3
+# What a calibration may do to a tensor, if its neighbours undo it.
+_REVERSIBLE = ("scaled", "permuted", "offset", "constant")
+
+
+class Changes:
+    def __init__(self, subject: Subject, weights: dict[str, Stored], matches: dict[str, Match]) -> None:
+        self._subject, self._weights = subject, weights
+        self._calibrated = is_calibrated(weights, matches)
+        self._changed = [name for name in weights if matches[name] == Match.CHANGED]
+        self._twin = subject.twin()
+        self._layout = self._twin.layout
+        blocks = {self._layout.block_of(name) for name in self._changed}
+        self._trials: dict[str, list[str]] = defaultdict(list)
+        """By block, the weights that are taken from the folder. The key for all the others is empty."""
+        for name in weights:
+            if (block := self._layout.block_of(name)) in blocks and (
+                self._calibrated or name in self._changed
+            ):
+                self._trials[block].append(name)
+        self._called: dict[str, None] = {}
+        self._unrelated: dict[str, np.ndarray] = {}
+
+    def first_fault(self, probes: list[Probe]) -> Fault | None:
+        faults: dict[str, Fault | None] = {}
+        with progress("Testing the weights that differ from the source's", len(probes)) as advance:
+            for probe in probes[::-1]:  # An image comes last, and reaches the most blocks.
+                self._try_blocks(probe, faults, advance)
+        # What no probe reaches, such as the last layer of Phi-3-Vision's tower, has only its values to show.
+        for block, names in self._trials.items():
+            if block and block not in faults and not any(faults.values()):
+                faults[block] = self._judge(names, 0.0, lambda _: 0.0)
+        inside = next((fault for fault in faults.values() if fault), None)
+        outside = self._try_outside(probes[-1]) if "" in self._trials else None
+        comes_first = outside and role_by_name(outside.module) in ("embedding", "tower", "projector")
+        fault = outside if comes_first or not inside else inside
+        return None if fault and self._is_another_basis(probes[-1]) else fault
+
+    def _try_blocks(
+        self, probe: Probe, faults: dict[str, Fault | None], advance: Callable[[float], None]
+    ) -> None:
+        if any(faults.values()) or self._trials.keys() <= {"", *faults}:
+            return
+        with tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder:
+            drifted = Arrays(Path(folder))
+
+            def keeping(call: Call) -> Any:
+                if call.path in self._trials:
+                    drifted[call.path] = np.asarray(call.input)
+                return call.run()
+
+            def trying(call: Call) -> Any:
+                if call.path in self._trials and call.path not in faults and not any(faults.values()):
+                    faults[call.path] = self._try_block(call, drifted)
+                return call.run()
+
+            if self._calibrated:
+                runner = self._subject.runner(self._stored)
+                runner.run([lambda: runner.forward(probe, keeping)])
+            self._twin.run([lambda: self._twin.forward(probe, trying)], advance)
+
+    def _try_block(self, call: Call, drifted: Arrays) -> Fault | None:
+        names, right = self._trials[call.path], self._observe(call)
+        calls = [call, call.fed(drifted[call.path])] if call.path in drifted else [call]
+
+        def errors(read: Read) -> list[np.ndarray]:
+            with self._twin.holding(names, read):
+                seen = [self._observe(each) for each in calls]
+            return [np.array([_error(outputs[path], right[path]) for path in right]) for outputs in seen]
+
+        got, usual = errors(self._stored), errors(self._plain)
+        ratio = float((got[0] / (usual[0] + self._floor(names))).max())
+        # A block may be far from the source's on purpose, to cancel the error that reaches it.
+        if len(calls) > 1 and got[1][-1] <= usual[1][-1] and (got[1] <= 1.1 * usual[1]).all():
+            ratio = min(ratio, 1.0)
+        return self._judge(names, ratio, lambda name: errors(self._mixed([name], self._plain))[0].sum())
+
+    def _observe(self, call: Call) -> dict[str, np.ndarray]:
+        """What the block's attention, its MLP and last the block itself add to the residual stream."""
+        seen, given = {}, call.input
+        assert given is not None
+
+        def noting(inner: Call) -> Any:
+            output = inner.run()
+            self._called[inner.path] = None
+            result, module = first_array(output), self._twin.modules[inner.path]
+            is_branch = inner.path.rpartition(".")[0] == call.path and "weight" not in module
+            if is_branch and result is not None and result.shape == given.shape:
+                seen[inner.path] = np.asarray(result)
+            return output
+
+        with tapped(noting):
+            result = first_array(call.run())
+        assert result is not None
+        return seen | {call.path: np.asarray(result - given if result.shape == given.shape else result)}
+
+    def _try_outside(self, probe: Probe) -> Fault | None:
+        names, right = self._trials[""], self._outputs(probe, self._subject.read_original)
+
+        def error(read: Read, rest: Read = self._subject.read_original) -> float:
+            return _output_error(
+                self._outputs(probe, lambda name: (read if name in names else rest)(name)), right
+            )
+
+        ratio = error(self._stored) / (error(self._plain) + self._floor(names))
+        if (
+            ratio > 1
+            and self._calibrated
+            and error(self._stored, self._stored) <= error(self._plain, self._stored)
+        ):
+            ratio = 1.0
+        return self._judge(names, ratio, lambda name: error(self._mixed([name], self._plain)))
+
+    def _judge(self, names: list[str], ratio: float, error_without: Callable[[str], float]) -> Fault | None:
+        order = {path: index for index, path in enumerate(self._called)}
+        changed = [name for name in names if name in self._changed]
+        changed.sort(key=lambda name: order.get(module_of(name), len(order)))
+        unrelated = [name for name in changed if self._unrelated_rows(name).mean() > 0.1]
+        patchy = [name for name in changed if self._is_patchy(name)]
+        # Outside a calibration, a change is sound only if another one undoes it.
+        alone = not self._calibrated and len(changed) < 2
+        allowed = _CALIBRATED_RATIO if self._calibrated and not unrelated else _STRICT_RATIO
+        if ratio <= allowed and not (alone or patchy):
+            return None
+        causes = {}
+        for name in dict.fromkeys([*patchy, *unrelated, *changed]):
+            causes[name] = cause = tensor_cause(self._subject, name, self._weights[name])
+            if cause and (cause.kind not in _REVERSIBLE or not self._calibrated or name in unrelated):
+                return cause
+        suspects = patchy or unrelated or changed
+        name = suspects[0] if len(suspects) == 1 else min(suspects, key=error_without)
+        return causes[name] or Fault(
+            module_of(name),
+            "unknown",
+            f"{name} differs from the source's by more than rounding. {UNEXPLAINED}",
+        )
+
+    def _unrelated_rows(self, name: str) -> np.ndarray:
+        if name not in self._unrelated:
+            got = self._weights[name].floats()
+            if got.ndim in (2, 3):
+                self._unrelated[name] = fit_scales(
+                    got, np.asarray(self._subject.read_original(name))
+                ).unrelated
+            else:
+                self._unrelated[name] = ~np.isfinite(got).all()[None]
+        return self._unrelated[name]
+
+    def _is_patchy(self, name: str) -> bool:
+        """Whether some experts or tokens have nothing of the source's, which no probe need reach."""
+        unrelated = self._unrelated_rows(name)
+        if unrelated.ndim == 2:
+            unrelated = unrelated.mean(1) > 0.5
+        elif role_by_name(module_of(name)) not in ("embedding", "head"):
+            return False
+        return bool(unrelated.any() and not unrelated.all())
+
+    def _is_another_basis(self, probe: Probe) -> bool:
+        """A rotated residual stream changes nearly every matrix, and can be judged only at the output."""
+        quantized = [name for name in self._changed if self._weights[name].width]
+        sample = quantized[:: max(1, len(quantized) // 8)]
+        if (
+            not self._calibrated
+            or not all(self._unrelated_rows(name).mean() > 0.5 for name in sample)
+            or not sample
+        ):
+            return False
+        right = self._outputs(probe, self._subject.read_original)
+        got, usual = (
+            _output_error(self._outputs(probe, read), right) for read in (self._stored, self._plain)
+        )
+        return got <= 1.15 * usual and got < 0.7
+
+    def _outputs(self, probe: Probe, read: Read) -> Outputs:
+        runner: Runner = self._subject.runner(read)
+        return runner.run([lambda: runner.forward(probe)])[0]
+
+    def _floor(self, names: list[str]) -> float:
+        """A rescaled float is rounded again, although the source's own may fit its dtype exactly."""
+        return max(1e-5, *(precision(self._weights[name]) for name in names if name in self._changed))
+
+    def _stored(self, name: str) -> mx.array:
+        return self._weights[name].array()
+
+    def _plain(self, name: str) -> mx.array:
+        original = self._subject.original(name)
+        assert original is not None
+        return mx.array(plainly_rounded(self._weights[name], original, rescale=name in self._changed))
+
+    def _mixed(self, names: list[str], read: Read) -> Read:
+        return lambda name: (read if name in names else self._stored)(name)
+
+
+def _error(got: np.ndarray, right: np.ndarray) -> float:
+    """A few tokens that change experts must not decide it."""
+    errors = token_errors(got, right)
+    return (
+        float(np.minimum(errors, np.quantile(errors, 0.8, method="lower")).mean())
+        if np.isfinite(errors).all()
+        else math.inf
+    )
+
+
+def _output_error(got: Outputs, right: Outputs) -> float:
+    if "logits" in got:
+        return math.sqrt(mean_kl(right["logits"], got["logits"]))
+    return max(_error(got[name], right[name]) for name in got)

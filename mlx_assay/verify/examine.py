@@ -1,0 +1,180 @@
+"""Every check of one folder, in the order that a fault would show, as a Report."""
+
+import math
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_assay import __version__
+from mlx_assay.models.family import own_families
+from mlx_assay.verify.arithmetic import Departure
+from mlx_assay.verify.audit import Match, audit, is_calibrated
+from mlx_assay.verify.changes import Changes
+from mlx_assay.verify.companions import check_companions
+from mlx_assay.verify.fault import Fault, module_of
+from mlx_assay.verify.fit import fitted_weights, metadata_fault
+from mlx_assay.verify.kv_loss import kv_loss
+from mlx_assay.verify.loss import summarize
+from mlx_assay.verify.measure import Measurements
+from mlx_assay.verify.report import (
+    SENSITIVITY,
+    Check,
+    Conversion,
+    Divergence,
+    ModuleWidth,
+    Origin,
+    Report,
+    Settings,
+    file_hashes,
+)
+from mlx_assay.verify.stock import check_stock
+from mlx_assay.verify.stored import Stored
+from mlx_assay.verify.subject import Subject
+from mlx_assay.verify.trial import Ask, prepare
+from mlx_assay.verify.verdict import conclude
+
+_PACKAGES = ("mlx", "mlx-lm", "torch", "transformers")
+
+
+def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Report:
+    folder, source = subject.folder, subject.source.checkpoint.source
+    report = Report(
+        passed=False,
+        verdict="",
+        name=Origin.of(folder.source.id, None).id,
+        source=Origin.of(source.id, source.revision),
+        files={},
+        bytes=sum(folder.source.files[name] for name in set(folder.shard_of.values())),
+        settings=settings,
+        conversion=Conversion(passed=False, max_abs_error=None),
+        versions={"mlx-assay": __version__}
+        | {package: version(package) for package in _PACKAGES}
+        | {"platform": f"{platform.system()} {platform.machine()}, {mx.default_device().type.name.upper()}"},
+    )
+    with ThreadPoolExecutor(1) as pool:
+        hashes = pool.submit(file_hashes, folder.source)
+        weights = fitted_weights(subject)
+        findings = [weights] if isinstance(weights, Fault) else _run(subject, weights, cache, ask, report)
+        report.files = hashes.result()
+    faults = [finding for finding in findings if isinstance(finding, Fault)]
+    report.checks = [Check(name=fault.module, status="failed", detail=fault.cause) for fault in faults]
+    report.checks += [finding for finding in findings if isinstance(finding, Check)]
+    report.warnings = [check.detail for check in report.checks if check.status == "warning"]
+    report.conversion.passed = not faults
+    if faults:
+        module, kind, cause = faults[0]
+        report.first_divergence = Divergence(
+            layer=subject.layout.layer_of(module), module=module, cause=cause, kind=kind
+        )
+    return conclude(report)
+
+
+def _run(
+    subject: Subject, weights: dict[str, Stored], cache: Path, ask: Ask, report: Report
+) -> list[Check | Fault]:
+    trial = prepare(subject, cache, ask)
+    matches = audit(subject, weights)
+    worst = max(matches.values())
+    measured = Measurements(subject, trial)
+    if worst != Match.EXACT:
+        measured.run_twin()
+    measured.run_folder(weights, is_exact=worst == Match.EXACT)
+
+    findings = _arithmetic(measured)
+    if fault := metadata_fault(subject.folder.config, weights):
+        findings.append(fault)
+    gaps = measured.twin_gaps
+    changed = worst == Match.CHANGED or is_calibrated(weights, matches)
+    report.conversion.weights = "calibrated" if changed else "exact" if worst == Match.EXACT else "rounded"
+    probes = [probe for probe in trial.exact if probe is trial.exact[0] or probe.kind == "image"]
+    if worst == Match.CHANGED and (fault := Changes(subject, weights, matches).first_fault(probes)):
+        findings.append(fault)
+        report.conversion.weights, gaps = "wrong", measured.folder_gaps
+    error = max(found.absolute for found in gaps.values())
+    report.conversion.max_abs_error = error if math.isfinite(error) else None
+    if not any(isinstance(finding, Fault) for finding in findings):
+        exact = {probe: trial.wanted[probe] for probe in trial.exact}
+        stock = check_stock(subject, exact, trial.expected, measured.outputs)
+        findings += [*([stock] if isinstance(stock, Fault) else stock), *measured.findings]
+    findings += trial.checks
+    source = subject.source.checkpoint
+    findings += check_companions(
+        subject.folder, source, trial.tokenizer, trust_remote_code=ask.trust_remote_code
+    )
+
+    scored = [measured.scores[probe] for probe in (*trial.windows, *trial.exact) if probe in measured.scores]
+    loss = summarize(scored, report.settings.max_kl)
+    if scored and not loss and not any(isinstance(finding, Fault) for finding in findings):
+        findings.append(Fault("lm_head", "nan", "The logits hold NaN or infinity on part of the text."))
+    if any(stored.width for stored in weights.values()):
+        report.quantization = loss
+    else:
+        report.rounding = loss
+    report.greedy, report.layers = measured.greedy, measured.layers()
+    if shares := [layer.experts_changed for layer in report.layers if layer.experts_changed is not None]:
+        report.experts_changed = sum(shares) / len(shares)
+    report.widths = _widths(subject, weights)
+    report.bits_per_weight = (
+        8 * sum(s.nbytes for s in weights.values()) / sum(math.prod(s.shape) for s in weights.values())
+    )
+    if report.settings.kv_bits is not None and not any(isinstance(finding, Fault) for finding in findings):
+        windows = [window.ids.tolist() for window in trial.windows]
+        report.kv = kv_loss(subject.folder, windows, report.settings.kv_bits)
+    return findings
+
+
+def _arithmetic(measured: Measurements) -> list[Check | Fault]:
+    subject, trial = measured.subject, measured.trial
+    findings: list[Check | Fault] = []
+    for probe in sorted(measured.twin_gaps, key=lambda probe: (probe.kind == "image", len(probe.ids))):
+        if (found := measured.twin_gaps[probe]).agrees:
+            if probe.kind == "image":
+                findings.append(
+                    Check(name="image", status="passed", detail=f"It agrees within {found.absolute:.1g}.")
+                )
+            continue
+        departure = Departure(subject, trial.expected, probe, trial.wanted[probe], found)
+        if fault := departure.config_fault():
+            return [*findings, fault]
+        if not (fault := departure.definition_fault()):
+            detail = (
+                f"Rounding tipped a router's tie on the {probe.kind} probe. Each layer agrees but for that."
+            )
+            findings.append(Check(name="router tie", status="passed", detail=detail))
+        elif probe.kind == "long" and subject.folder.config["model_type"] not in own_families():
+            # No folder could do better, and this one is right up to there.
+            detail = (
+                f"MLX's definition departs from PyTorch's by {found.absolute:.2g} in {fault.module} at "
+                f"{len(probe.ids):,} tokens, past the sliding window or RoPE limit. Keep prompts shorter."
+            )
+            findings.append(Check(name="long prompts", status="warning", detail=detail))
+        else:
+            return [*findings, fault]
+    return findings
+
+
+def _widths(subject: Subject, weights: dict[str, Stored]) -> list[ModuleWidth]:
+    measured = subject.folder.json(SENSITIVITY).get("modules")
+    widths = []
+    for name, stored in weights.items():
+        if len(stored.shape) > 1 and name.endswith(".weight"):
+            entry = measured.get(module_of(name)) if isinstance(measured, dict) else None
+            entry = entry if isinstance(entry, dict) else {}
+            widths.append(
+                ModuleWidth(
+                    module=module_of(name),
+                    layer=subject.layout.layer_of(name),
+                    width=str(stored.width or stored.parts[0].dtype.name),
+                    bits=8 * stored.nbytes / max(1, math.prod(stored.shape)),
+                    bytes=stored.nbytes,
+                    **{
+                        key: entry[key]
+                        for key in ("kl", "kl_at_4_bits")
+                        if isinstance(entry.get(key), int | float)
+                    },
+                )
+            )
+    return widths

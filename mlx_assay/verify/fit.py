@@ -1,0 +1,79 @@
+"""Whether a folder's tensors and quantization settings are those of the model that its config describes."""
+
+from dataclasses import astuple
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.errors import InputError
+from mlx_assay.models.mapping import map_tensors
+from mlx_assay.verify.config_causes import config_cause
+from mlx_assay.verify.fault import Fault, module_of
+from mlx_assay.verify.runner import Layout
+from mlx_assay.verify.stored import Stored, declared_width, part_names, stored_as
+from mlx_assay.verify.subject import BUILD_ERRORS, Subject
+from mlx_assay.verify.tensor_causes import tensor_cause
+
+
+def fitted_weights(subject: Subject) -> dict[str, Stored] | Fault:
+    """Each parameter of the folder's model, or the reason why the folder cannot be this source's."""
+    found = _fit(subject, subject.folder.config)
+    if not isinstance(found, Fault):
+        return found
+    cause = config_cause(subject, lambda config: not isinstance(_fit(subject, config), Fault))
+    return Fault(found.module, "config", f"{cause} {found.cause}") if cause else found
+
+
+def metadata_fault(config: Config, weights: dict[str, Stored]) -> Fault | None:
+    """mlx-lm infers a width that is not listed, but mlx-vlm and Swift take the config's word."""
+    for name, stored in weights.items():
+        if not name.endswith(".weight"):
+            continue
+        declared = declared_width(config, module_of(name), stored.width is not None)
+        actual = astuple(stored.width) if stored.width else None
+        if declared != actual:
+            said, held = (
+                "bits {}, group_size {}, mode {}".format(*w) if w else "floats" for w in (declared, actual)
+            )
+            cause = f"Wrong quantization metadata: config.json says {said}, and the tensors hold {held}."
+            return Fault(module_of(name), "metadata", cause)
+    return None
+
+
+def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
+    try:
+        model = subject.build(config)
+        tensors = map_tensors(subject.folder.tensors, model)
+    except BUILD_ERRORS as error:
+        return Fault("config.json", "load", f"The model does not load: {error}")
+    if any(name.endswith(".global_scale") for name in tensors):
+        raise InputError("Weights with a global scale cannot be verified. Convert the source with mlx-assay.")
+    weights = {}
+    for name, shape in Layout(model).shapes.items():
+        module = module_of(name)
+        if name not in tensors:
+            if name.endswith("lm_head.weight"):
+                return Fault(module, "head", f"The head is lost: it is not tied, and {name} is missing.")
+            return Fault(module, "missing", f"The tensor {name} is missing.")
+        if (original := subject.original(name)) is None or original.shape != shape:
+            return Fault(
+                module, "source", f"The source has no {name} of the shape {list(shape)}. Check --source."
+            )
+        if stored := stored_as(name, shape, tensors):
+            weights[name] = stored
+        elif flipped := stored_as(name, (*shape[:-2], *shape[:-3:-1]), tensors):
+            return tensor_cause(subject, name, flipped) or Fault(
+                module, "transposed", f"{name} has the transposed shape {list(flipped.shape)}."
+            )
+        else:
+            parts = part_names(name, tensors)
+            held = ", ".join(f"{part.rpartition('.')[2]} {list(tensors[part].shape)}" for part in parts)
+            if len(parts) > 1 or not tensors[name].is_float:
+                return Fault(
+                    module,
+                    "metadata",
+                    f"Wrong quantization metadata: {held} make no weight of {list(shape)}.",
+                )
+            return Fault(module, "shape", f"The folder holds {held} where the shape {list(shape)} belongs.")
+    used = {part for name in weights for part in part_names(name, tensors)}
+    if surplus := [name for name in tensors if name not in used]:
+        return Fault(module_of(surplus[0]), "surplus", f"The model has no place for the tensor {surplus[0]}.")
+    return weights

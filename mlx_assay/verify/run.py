@@ -1,0 +1,102 @@
+"""Verify one folder, and write its report."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.source import open_source
+from mlx_assay.errors import InputError
+from mlx_assay.quantize.kv.setting import check_width
+from mlx_assay.verify.examine import examine
+from mlx_assay.verify.expected import reference_cache
+from mlx_assay.verify.report import DEFAULT_MAX_KL, REPORT, Report, Settings, given_file
+from mlx_assay.verify.subject import Subject, named_source, open_subject
+from mlx_assay.verify.trial import Ask
+
+
+def verify(
+    folder: str | Path,
+    *,
+    source: str | Path | None = None,
+    revision: str | None = None,
+    text: str | Path | None = None,
+    image: str | Path | None = None,
+    max_kl: float | None = None,
+    kv_bits: int | None = None,
+    long: bool = False,
+    output: str | Path | None = None,
+    stream: bool = False,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare an MLX folder or Hub repo with its PyTorch source, and write `parity.json` and `parity.html`.
+
+    The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
+    """
+    settings = checked_settings(max_kl, kv_bits, text, image, long)
+    ask = Ask(as_path(text), as_path(image), long, stream, trust_remote_code)
+    checkpoint = open_folder(folder)
+    destination = _destination(checkpoint, output)
+    with subject_of(checkpoint, source, revision, stream=stream) as subject, reference_cache() as cache:
+        report = examine(subject, cache, ask, settings)
+    destination.mkdir(parents=True, exist_ok=True)
+    write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
+    return report
+
+
+def checked_settings(
+    max_kl: float | None, kv_bits: int | None, text: str | Path | None, image: str | Path | None, long: bool
+) -> Settings:
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise InputError(f"--max-kl cannot be {max_kl}. Give nats a token, such as 0.1.")
+    if kv_bits is not None:
+        check_width(kv_bits)
+    limit = DEFAULT_MAX_KL if max_kl is None else max_kl
+    return Settings(max_kl=limit, kv_bits=kv_bits, text=given_file(text), image=given_file(image), long=long)
+
+
+def as_path(path: str | Path | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
+
+
+def open_folder(folder: str | Path) -> Checkpoint:
+    checkpoint = open_checkpoint(folder)
+    if checkpoint.decoded_from or not all(
+        name.endswith(".safetensors") for name in checkpoint.shard_of.values()
+    ):
+        raise InputError(f"{folder} is not an MLX folder. Convert it first.")
+    return checkpoint
+
+
+@contextmanager
+def subject_of(
+    folder: Checkpoint, source: str | Path | None, revision: str | None, *, stream: bool = False
+) -> Iterator[Subject]:
+    from mlx_assay.checkpoint.streamed import streamed_source
+
+    named = named_source(folder, source, revision)
+    with streamed_source(*named) if stream else nullcontext(open_source(*named)) as files:
+        yield open_subject(folder, files)
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _destination(folder: Checkpoint, output: str | Path | None) -> Path:
+    if output is None and folder.source.revision is not None:
+        raise InputError(f"{folder.source.id} is on the Hub, so its report needs a place. Add -o DIR.")
+    destination = Path(folder.source.id if output is None else output).expanduser()
+    existing = next(path for path in (destination, *destination.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file. Give -o a folder.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{destination} is read-only. Give the report another place with -o DIR.")
+    return destination

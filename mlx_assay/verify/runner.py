@@ -1,0 +1,224 @@
+"""An MLX model in float32 that holds one block's weights at a time, and whose modules can be watched."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlx_assay.models.family import role_by_name
+from mlx_assay.models.reference.turns import Turns
+from mlx_assay.verify.probes import Probe
+
+T = TypeVar("T")
+Read = Callable[[str], mx.array]
+"""A parameter by its name. Floats come as float32."""
+Outputs = dict[str, np.ndarray]
+
+_LARGE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module, which a tap may make once, several times or with another input."""
+
+    path: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def input(self) -> mx.array | None:
+        return first_array([*self.args, *self.kwargs.values()])
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def fed(self, value: np.ndarray) -> "Call":
+        """The same call with another input of the same size."""
+        old = self.input
+        assert old is not None
+        new = mx.array(value).reshape(old.shape)
+        kwargs = {name: new if given is old else given for name, given in self.kwargs.items()}
+        return replace(self, args=tuple(new if given is old else given for given in self.args), kwargs=kwargs)
+
+
+Tap = Callable[[Call], Any]
+# Each pass is a greenlet, and so has its own tap.
+_TAP: ContextVar[Tap] = ContextVar("tap", default=Call.run)
+
+
+@contextmanager
+def tapped(tap: Tap) -> Iterator[None]:
+    token = _TAP.set(tap)
+    try:
+        yield
+    finally:
+        _TAP.reset(token)
+
+
+def first_array(value: Any) -> mx.array | None:
+    values = value if isinstance(value, tuple | list) else [value]
+    return next((item for item in values if isinstance(item, mx.array)), None)
+
+
+class Layout:
+    """Where a model's parameters and blocks are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.shapes = {name: tuple(value.shape) for name, value in tree_flatten(model.parameters())}
+        stacks = dict(_stacks(model))
+        decoders = [path for path in stacks if role_by_name(path) not in ("tower", "projector")]
+        decoder = max(decoders or stacks, key=lambda path: len(stacks[path]), default="")
+        self.layers: list[str] = stacks.get(decoder, [])
+        towers = [block for path in stacks if path != decoder for block in stacks[path]]
+        self.labels = {path: f"tower.{index}" for index, path in enumerate(towers)}
+        """Each block's name among the reference's results."""
+        self.labels |= {path: f"layer.{index}" for index, path in enumerate(self.layers)}
+
+    def block_of(self, name: str) -> str:
+        """Empty for what lies outside the blocks."""
+        prefixes = (name[: number.end()] for number in re.finditer(r"\.\d+(?=\.|$)", name))
+        return next((prefix for prefix in prefixes if prefix in self.labels), "")
+
+    def layer_of(self, name: str) -> int | None:
+        block = self.block_of(name)
+        return self.layers.index(block) if block in self.layers and role_by_name(block) != "tower" else None
+
+
+class Runner:
+    def __init__(self, model: nn.Module, read: Read) -> None:
+        model.eval()
+        self.model, self._read = model, read
+        self.layout = Layout(model)
+        self.modules = dict(model.named_modules())
+        self._slots = dict(_slots(model))
+        large = [
+            path
+            for path, module in self.modules.items()
+            if isinstance(module, nn.Embedding | nn.Linear)
+            and module.weight.size >= _LARGE
+            and not self.layout.block_of(path)
+        ]
+        heads = [path for path in large if role_by_name(path) in ("head", "other")]
+        order = [*(path for path in large if path not in heads), *self.layout.labels, *heads]
+        self._owned: dict[str, list[str]] = {part: [] for part in order}
+        for name in self.layout.shapes:
+            module = name.removesuffix(".weight")
+            if part := self.layout.block_of(name) or (module if module in large else ""):
+                self._owned[part].append(name)
+            else:
+                self.assign([name], read)
+        self._turns = Turns(order, lambda part: self.assign(self._owned[part], read), self._free)
+        for part in order:
+            self._free(part)
+        for path, module in self.modules.items():
+            if path and "_intercept" not in vars(module):
+                need = partial(self._turns.need, path) if path in large else None
+                vars(module).update(_intercept=partial(self._call, path), _need=need)
+                module.__class__ = _watched(type(module))
+
+    def run(
+        self, passes: Sequence[Callable[[], T]], advance: Callable[[float], None] | None = None
+    ) -> list[T]:
+        """Call each function, so that all their forward passes share each load."""
+        try:
+            return self._turns.run(passes, advance)
+        finally:
+            mx.clear_cache()
+
+    def forward(self, probe: Probe, tap: Tap = Call.run) -> Outputs:
+        """`logits` `[kept positions, vocabulary]`, or else the named outputs of a model such as CLIP."""
+        inputs = {name: mx.array(value) for name, value in probe.inputs.items()}
+        with tapped(self.keeping(probe.keep, len(probe.ids), tap)):
+            if hasattr(self.model, "outputs"):
+                return {name: np.asarray(value) for name, value in self.model.outputs(**inputs).items()}
+            logits = self.model(inputs.pop("input_ids"), **inputs)
+        return {"logits": np.asarray(logits[0, -probe.keep :].astype(mx.float32))}
+
+    def keeping(self, keep: int, tokens: int, tap: Tap = Call.run) -> Tap:
+        """A tap under which the head sees only the last `keep` positions: a long prompt's logits are huge."""
+
+        def cutting(call: Call) -> Any:
+            output = tap(call)
+            is_last = [call.path] == self.layout.layers[-1:] and isinstance(output, mx.array)
+            return output[:, -keep:] if is_last and output.shape[:2] == (1, tokens) else output
+
+        return cutting if keep else tap
+
+    def assign(self, names: Iterable[str], read: Read) -> None:
+        for name in names:
+            holder, key = self._slots[name]
+            holder[key] = value = read(name)
+            mx.eval(value)
+
+    @contextmanager
+    def holding(self, names: Sequence[str], read: Read) -> Iterator[None]:
+        """Other values for some of the running block's weights."""
+        self.assign(names, read)
+        yield
+        self.assign(names, self._read)
+
+    def _free(self, part: str) -> None:
+        for name in self._owned[part]:
+            holder, key = self._slots[name]
+            holder[key] = mx.broadcast_to(mx.array(np.nan), self.layout.shapes[name])
+        if part not in self.layout.labels:
+            mx.clear_cache()
+
+    def _call(self, path: str, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if path not in self._owned:
+            return _TAP.get()(Call(path, function, args, kwargs))
+        # What is left unevaluated would keep the weights that it depends on in memory.
+        mx.eval(args, kwargs)
+        self._turns.need(path)
+        output = _TAP.get()(Call(path, function, args, kwargs))
+        mx.eval(output)
+        return output
+
+
+@cache
+def _watched(base: Any) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._intercept(partial(base.__call__, self), args, kwargs)
+
+    def loading(method: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        """A tied head reads the embedding's weight with no call of the module."""
+
+        def get(self: Any, key: str) -> Any:
+            if key == "weight" and self._need:
+                self._need()
+            return method(self, key)
+
+        return get
+
+    lookups = {name: loading(getattr(base, name)) for name in ("__getattr__", "__getitem__")}
+    return type(base.__name__, (base,), {"__call__": call, **lookups})
+
+
+def _slots(holder: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, mx.array):
+            yield f"{path}{key}", (holder, key)
+        elif isinstance(value, dict | list):
+            yield from _slots(value, f"{path}{key}.")
+
+
+def _stacks(module: nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
+    """The outermost lists of blocks, each with the paths of its blocks."""
+    for name, child in module.items():
+        if isinstance(child, nn.Module):
+            yield from _stacks(child, f"{path}{name}.")
+        elif isinstance(child, list) and child and all(_is_block(item) for item in child):
+            yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
+
+
+def _is_block(item: Any) -> bool:
+    return isinstance(item, nn.Module) and any(isinstance(value, nn.Module) for value in item.values())
