@@ -19,6 +19,8 @@ from mlx_assay.distributed.facts import checkpoint_facts, short_hash
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.progress import notice
 
+SENSITIVITY = "sensitivity.json"
+
 
 def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool = False) -> Record:
     """Write the folder, unless this very job has written it already. Every rank writes its share."""
@@ -66,8 +68,11 @@ def _facts(job: Job) -> dict[str, Any]:
 def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Record:
     """Add all but the weights. The config comes last, so that no runtime opens an unfinished folder."""
     write_companions(job.checkpoint, job.plan, folder)
+    small_files = [INDEX, CONFIG, *job.plan.companions]
+    if job.plan.sensitivity:
+        write_json(folder / SENSITIVITY, job.plan.sensitivity)
+        small_files.append(SENSITIVITY)
     write_json(folder / CONFIG, job.plan.config)
-    small_files = (INDEX, CONFIG, *job.plan.companions)
     hashes = shard_hashes | {name: file_sha256(folder / name) for name in small_files}
     source = job.checkpoint.source
     write_recipe(folder, source.id, source.revision, job.options)

@@ -92,7 +92,7 @@ def this_rank() -> Ranks:
     # For a single host, mlx.launch writes an empty list of hosts, which the ring cannot read.
     if (hosts := os.environ.get("MLX_HOSTFILE")) and not read_text(Path(hosts)).strip():
         return ALONE
-    from mlx_assay.distributed.watch import open_connections
+    from mlx_assay.distributed.watch import open_connections, sleep_while_waiting
 
     is_ring, before = "MLX_HOSTFILE" in os.environ, open_connections()
     with _join_deadline():
@@ -101,7 +101,10 @@ def this_rank() -> Ranks:
             group = mx.distributed.init(strict=True)
         except (RuntimeError, ValueError) as error:
             raise InputError(f"Cannot join the other ranks: {error} {_JOIN_ADVICE}") from None
-    return Ranks(group.rank(), group.size(), tuple(open_connections() - before) if is_ring else ())
+    links = tuple(open_connections() - before) if is_ring else ()
+    for link in links:
+        sleep_while_waiting(link)
+    return Ranks(group.rank(), group.size(), links)
 
 
 @contextmanager

@@ -84,6 +84,8 @@ def _cut(layer: nn.Module, name: str, args: Args) -> None:
         return None if path == "global_scale" else (-1 if name in _CUT_BY_INPUTS else -2, segments)
 
     shard_inplace(layer, axis_and_segments)
+    # MLX leaves a cut as a view where it saves under 16 kB, which keeps the whole. Indexing always copies.
+    layer.update(tree_map(lambda array: array[mx.arange(len(array))], layer.parameters()))
     mx.eval(layer.parameters())
 
 

@@ -7,6 +7,7 @@ operation on that connection waits for ever, and a rank that is busy elsewhere n
 import os
 import socket
 import stat
+import struct
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -71,6 +72,16 @@ def _probed(descriptor: int) -> socket.socket:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
     return link
+
+
+def sleep_while_waiting(descriptor: int) -> None:
+    """MLX polls its sockets. Between ranks on one machine, that takes the cores from the rank being awaited."""
+    with socket.socket(fileno=os.dup(descriptor)) as link:
+        if sys.platform == "linux" and link.getsockname()[0] == link.getpeername()[0]:
+            # After a millisecond the call returns as a poll would, so MLX's loop runs as before.
+            for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+                link.setsockopt(socket.SOL_SOCKET, timeout, struct.pack("ll", 0, 1000))
+            os.set_blocking(descriptor, True)
 
 
 def _is_closed(link: socket.socket) -> bool:

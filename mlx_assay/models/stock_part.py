@@ -20,6 +20,9 @@ class StockLayers(nn.Module):
                 whole.model.layers[index] = _Gap(layer, self._incoming if index < held.layers.start else None)
         if "embed_tokens" not in whole.model:
             whole.model.embed_tokens = _NoEmbedding()
+        if not held.is_last:
+            # It is never reached, but a model may look it up before it runs the layers.
+            whole.lm_head = nn.Identity()
 
     def __call__(self, inputs: mx.array, cache: list[Any] | None) -> mx.array:
         ids = inputs if self.held.is_first else mx.zeros(inputs.shape[:2], mx.int32)

@@ -9,6 +9,7 @@ from mlx_assay.convert import convert
 from tests import tiny
 from tests.distributed import ring
 from tests.models import phi
+from tests.models.vision.made import TOWER, save_phi3_v
 
 # Four ranks get two query heads, one key head and two groups of 32 each.
 SIZES = {"num_hidden_layers": 4, "hidden_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -21,6 +22,9 @@ SOURCES = {
     ),
     "phi3": lambda folder: phi.save(folder, "phi3", rope=LONGROPE, **SIZES),
     "phimoe": lambda folder: phi.save(folder, "phimoe", rope=MOE_ROPE, intermediate_size=128, **SIZES),
+    "phi3_v": lambda folder: save_phi3_v(
+        folder, tower=TOWER | {"num_hidden_layers": 2}, crops=1, num_hidden_layers=4
+    ),
     "sharded": lambda folder: phi.save(
         folder, "phimoe", rope=MOE_ROPE, dtype=torch.bfloat16, shard_size="120KB", **SIZES
     ),
@@ -51,7 +55,7 @@ def launch(tmp_path_factory):
         (folder / "cases.json").write_text(json.dumps(cases, default=str))
         worker = ["-m", "tests.distributed.worker", folder / "cases.json", folder]
         ended = ring.run([worker] * count, environment)
-        assert not any(rank.status for rank in ended), "\n".join(rank.stderr[-3000:] for rank in ended)
+        assert not any(rank.status for rank in ended), "\n".join(rank.stderr[-6000:] for rank in ended)
         results = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(count)]
         return {name: [result[name] for result in results] for name in cases}
 

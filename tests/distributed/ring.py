@@ -52,7 +52,7 @@ def started(arguments_by_rank, environment=None):
         yield processes
 
 
-def ended(process, timeout=200):
+def ended(process, timeout=120):
     stdout, stderr = process.communicate(timeout=timeout)
     return Ended(process.returncode, stdout, stderr)
 

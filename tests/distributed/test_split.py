@@ -8,6 +8,7 @@ import pytest
 from mlx_lm.models.cache import BatchKVCache
 from safetensors import safe_open
 
+from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert, shards
 from mlx_assay.convert.record import file_sha256
 from mlx_assay.convert.split import split
@@ -16,8 +17,11 @@ from mlx_assay.distributed.ranks import ALONE
 from mlx_assay.distributed.share import load_share, weight_bytes
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
+from mlx_assay.models.cpu_layers import tune_for_device
+from mlx_assay.models.family import family_for
 from tests import tiny
 from tests.distributed import worker
+from tests.models.vision.made import noise
 
 
 class Chain:
@@ -64,6 +68,17 @@ def test_parts_and_layer_ranges_give_the_whole_models_logits(made, tmp_path, nam
     folder = made(name, bits)
     assert_same((load_model(part.folder) for part in split(folder, tmp_path, parts=3)), load_model(folder))
     assert_same((load_model(folder, layers=range(*ends)) for ends in ((0, 1), (1, 4))), load_model(folder))
+
+
+def test_only_the_first_part_holds_the_tower_and_sees_images(made, tmp_path):
+    folder = made("phi3_v", 4)
+    written = split(folder, tmp_path, parts=2)
+    assert [any("vision" in name for name in names_in(part.folder)) for part in written] == [True, False]
+    checkpoint = open_checkpoint(folder)
+    inputs = family_for(checkpoint.config).image_inputs(checkpoint, "What is it?", [noise(40, 40)])
+    ids = mx.array(inputs.pop("input_ids"))
+    first, last, whole = (tune_for_device(load_model(path)) for path in (*sorted(tmp_path.iterdir()), folder))
+    np.testing.assert_array_equal(last(first(ids, **inputs)), whole(ids, **inputs))
 
 
 def test_a_padded_batch_passes_longropes_limit_in_parts(made):

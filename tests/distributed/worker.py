@@ -5,10 +5,7 @@ python -m tests.distributed.worker CASES.json RESULTS_FOLDER
 
 import gc
 import json
-import os
 import pickle
-import socket
-import struct
 import sys
 from pathlib import Path
 
@@ -28,8 +25,8 @@ from mlx_assay.distributed.share import led, load_share
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 
-IDS = np.random.default_rng(1).integers(6, 262, (2, 24))
-STEPS = 12
+IDS = np.random.default_rng(1).integers(6, 262, (2, 29))
+STEPS = 6
 
 
 def exercise(model):
@@ -56,16 +53,8 @@ def run_model(ranks, folder, parallel, tuned=False):
 
 def run_command(_, arguments):
     result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    print(arguments, result.stderr, file=sys.stderr)
     return {"status": result.exit_code, "stdout": result.stdout, "stderr": result.stderr}
-
-
-def sleep_while_waiting(links):
-    """MLX polls its sockets, which on fewer cores than ranks makes each message wait for the scheduler."""
-    for descriptor in links:
-        os.set_blocking(descriptor, True)
-        with socket.socket(fileno=os.dup(descriptor)) as link:
-            for timeout in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                link.setsockopt(socket.SOL_SOCKET, timeout, struct.pack("ll", 0, 1000))
 
 
 def main():
@@ -73,7 +62,6 @@ def main():
     # A reused buffer can be twice its tensor's size, which at these sizes would hide the share.
     mx.set_cache_limit(0)
     with launched("test") as ranks:
-        sleep_while_waiting(ranks.links)
         for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
             case = case[ranks.rank] if isinstance(case, list) else case
             try:
