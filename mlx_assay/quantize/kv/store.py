@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_assay.models import _packed
 from mlx_assay.quantize.kv.setting import FLOAT_BITS
 
-# How many tokens are expanded to floats at a time, where that is the faster way to multiply.
-SPAN = 1024
-# On a CPU, `quantized_matmul` costs as much for this many rows as one expansion does.
-_MOST_ROWS_ON_CPU = 4
+# How many tokens are expanded to floats at a time, on a CPU, where `quantized_matmul` is slow.
+_SPAN = 512
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Store:
         """`[batch, heads, rows, size]` times every token: `[batch, heads, rows, tokens]`."""
         parts = [queries @ self.head.swapaxes(2, 3)] if self.head.size else []
         rotated = self._rotate(queries)
-        if self.body and _multiplies_packed(queries):
+        if self.body and multiplies_packed():
             parts.append(self._multiply(rotated, transpose=False)[..., self.hidden :])
         else:
             for span in self._spans():
@@ -123,7 +123,7 @@ class Store:
         """The tokens summed under weights `[batch, heads, rows, tokens]`: `[batch, heads, rows, size]`."""
         start, end = self.head.shape[2], len(self) - self.tail.shape[2]
         total = weights[..., :start] @ self.head + weights[..., end:] @ self.tail
-        if self.body and _multiplies_packed(weights):
+        if self.body and multiplies_packed():
             padded = mx.pad(weights[..., start:end], [(0, 0)] * 3 + [(self.hidden, 0)])
             return total + self._rotate(self._multiply(padded, transpose=True))
         for span in self._spans():
@@ -139,8 +139,12 @@ class Store:
 
     def _spans(self) -> Iterator[mx.array]:
         """The body in floats, piece by piece. Callers evaluate as they go, so that one piece is held."""
-        for start in range(0, self.packed, SPAN):
-            yield self._expand(start, start + SPAN)[:, :, 0 if start else self.hidden :]
+        for start in range(0, self.packed, _SPAN):
+            codes, scales, biases = map(np.ascontiguousarray, self._for_expansion(start, start + _SPAN))
+            tokens = scales.shape[3] * self.group_size
+            span = np.empty((*scales.shape[:3], tokens), np.float32)
+            _packed.apply(codes, scales, biases, self.group_size, self.bits, tokens, span)
+            yield mx.array(span).swapaxes(2, 3)[:, :, 0 if start else self.hidden :]
 
     def _groups(self, start: int, end: int) -> tuple[mx.array, ...]:
         codes, scales, biases = self.body
@@ -156,16 +160,16 @@ class Store:
         return mx.hadamard_transform(blocks).flatten(-2)
 
     def _restore(self, start: int, end: int) -> mx.array:
-        return self._rotate(self._expand(start, end)).astype(self.tail.dtype)
+        tokens = mx.dequantize(*self._for_expansion(start, end), self.group_size, self.bits).swapaxes(2, 3)
+        return self._rotate(tokens).astype(self.tail.dtype)
 
-    def _expand(self, start: int, end: int) -> mx.array:
+    def _for_expansion(self, start: int, end: int) -> tuple[mx.array, ...]:
         codes, scales, biases = self._groups(start, end)
-        scales, biases = scales.astype(mx.float32), biases.astype(mx.float32)
-        return mx.dequantize(codes, scales, biases, self.group_size, self.bits).swapaxes(2, 3)
+        return codes, scales.astype(mx.float32), biases.astype(mx.float32)
 
 
-def _multiplies_packed(rows: mx.array) -> bool:
-    return mx.default_device() != mx.cpu or rows.shape[2] <= _MOST_ROWS_ON_CPU
+def multiplies_packed() -> bool:
+    return mx.default_device() != mx.cpu
 
 
 def _own(part: mx.array) -> mx.array:
