@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find mlx_assay -name '*.c')
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,vision]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,vision,bench]'
 	touch $@
 
 lint: $(INSTALLED)

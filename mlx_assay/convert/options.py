@@ -36,6 +36,10 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))
+        # The folder's record names these, and is read from other working directories.
+        for name in ("adapter", "calibration"):
+            if (given := getattr(self, name)) and (path := Path(given).expanduser()).exists():
+                object.__setattr__(self, name, str(path.resolve()))
         for flag, value, choices in (
             ("--dtype", self.dtype, FLOAT_DTYPES),
             ("--method", self.method, METHODS),

@@ -17,6 +17,7 @@ from mlx_assay.generate.runner import Runner
 from mlx_assay.models.family import own_families
 from mlx_assay.progress import notice
 from mlx_assay.quantize.kv import make_cache, reorder, setting_for
+from mlx_assay.quantize.kv.files.tidy import position
 from mlx_assay.quantize.kv.setting import Setting
 
 # Of the logits' spread. It is above 16-bit rounding, and a false alarm costs only speed.
@@ -47,6 +48,7 @@ def generate(runner: Runner, request: Request, on_text: Callable[[str], None] | 
     runner.ranks.agree({f"the option {name}": value for name, value in asdict(request).items()})
     mx.random.seed(runner.ranks.from_leader(secrets.randbits(32) if request.seed is None else request.seed))
     setting = setting_for(runner.checkpoint, request.kv_bits)
+    runner.ranks.agree({"the KV cache's setting": repr(setting), "the stop tokens": sorted(runner.stops)})
     if setting and request.kv_bits is None and runner.ranks.leads:
         notice(f"Using this folder's profiled cache: {setting}")
     result = Generation()
@@ -113,8 +115,9 @@ def _reply_tokens(
     totals: Generation,
     on_text: Callable[[str], None] | None,
 ) -> list[list[int]]:
+    runner.ranks.agree({"the prompt's tokens": [prompt.ids for prompt in prompts]})
     model, (ids, _) = runner.model, left_padded([prompt.ids for prompt in prompts])
-    resumed = max(layer.size() for layer in cache) if request.prompt_cache else 0
+    resumed = (position(cache) or 0) if request.prompt_cache else 0
     limit = room_for_reply(runner, resumed + ids.shape[1], request.max_tokens)
     start = time.perf_counter()
     logits = prefill(model, ids, cache, prompts[0].media)

@@ -11,6 +11,7 @@ from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.errors import InputError
+from mlx_assay.models.chat_template import adopt_processor_template
 from mlx_assay.models.family import family_for, own_families
 from mlx_assay.models.mapping import check_fit
 from mlx_assay.models.part_file import PART_FILE
@@ -110,7 +111,8 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     # transformers would check an unknown family's config as a bare one, which LongRoPE's keys break.
-    known = read_json(Path(folder, CONFIG)).get("model_type") in CONFIG_MAPPING
+    config = read_json(Path(folder, CONFIG))
+    known = config.get("model_type") in CONFIG_MAPPING
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
@@ -123,6 +125,8 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer. Copy in the source's tokenizer files.")
+    if "vision_config" in config:
+        adopt_processor_template(tokenizer, Path(folder))
     return tokenizer
 
 
