@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.models.family import own_families
 from mlx_assay.verify.config_causes import config_cause, differing_keys
 from mlx_assay.verify.distance import Gap, gap
 from mlx_assay.verify.expected import Arrays, Expected
@@ -12,6 +13,8 @@ from mlx_assay.verify.layerwise import locate
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.runner import Outputs
 from mlx_assay.verify.subject import Build, Subject
+
+_SLIGHT = 200
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,25 @@ class Departure:
         location = locate(self.subject.twin(build=self.build), self.probe, self.expected)
         if location.is_router_tie:
             return None
-        cause = "MLX's definition of this model departs from PyTorch's here, given the source's own weights"
-        return Fault(location.module, "unknown", f"{cause} and config. {UNEXPLAINED}")
+        cause = "MLX's definition departs from PyTorch's here, with the source's own weights and config"
+        if known := self.known_differences:
+            return Fault(location.module, "definition", f"{cause}: {'; '.join(known)}.")
+        return Fault(location.module, "unknown", f"{cause}. {UNEXPLAINED}")
+
+    @property
+    def known_differences(self) -> list[str]:
+        config = self.subject.source.config
+        return (
+            []
+            if config["model_type"] in own_families()
+            else self.subject.source.family.stock_differences(config)
+        )
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether only a known and small difference can cause it, and it is no more than bfloat16 would."""
+        known = self.known_differences
+        return self.gap.excess <= _SLIGHT and any(sentence.endswith("(a small error)") for sentence in known)
 
     def _outputs(self, config: Config) -> Outputs:
         twin = self.subject.twin(config, self.build)

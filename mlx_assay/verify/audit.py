@@ -31,7 +31,10 @@ def audit(subject: Subject, weights: dict[str, Stored]) -> dict[str, Match]:
             original = subject.original(name)
             assert original is not None
             chunks = (_match(stored, original, *rows) for rows in stored.chunks())
-            matches[name] = max(chunks, default=Match.EXACT)
+            match = max(chunks, default=Match.EXACT)
+            # A quantized source's values lie on a grid, where a last bit decides which way a tie is rounded.
+            is_tie = match == Match.RETUNED and subject.source.checkpoint.decoded_from
+            matches[name] = Match.ROUNDED if is_tie else match
             advance(stored.nbytes)
     return matches
 
@@ -67,7 +70,10 @@ def _match(stored: Stored, original: Stored, start: int, stop: int) -> Match:
             return Match.ROUNDED if close.all() else Match.CHANGED
         rounded = stored.decode(plain)
         error, usual, size = (np.linalg.norm(x, axis=1) for x in (got - wanted, rounded - wanted, wanted))
-        if not (error <= 1.25 * usual + precision(stored) * size).all():
+        # A short row may be lucky in plain rounding, so the error that its steps imply counts too.
+        steps = np.linalg.norm(plain[1].astype(np.float32), axis=1) * (stored.width.mode == "affine")
+        implied = np.maximum(usual, steps * (stored.width.group_size / 12) ** 0.5)
+        if not (error <= 1.3 * implied + precision(stored) * size).all():
             return Match.CHANGED
         nearest = min(float(np.linalg.norm(error)), float(np.linalg.norm(got - rounded)))
         return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.ROUNDED

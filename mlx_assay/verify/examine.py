@@ -139,6 +139,8 @@ def _arithmetic(measured: Measurements) -> list[Check | Fault]:
         departure = Departure(subject, trial.expected, probe, trial.wanted[probe], found)
         if fault := departure.config_fault():
             return [*findings, fault]
+        if departure.is_slight:
+            continue  # The stock runtime's check warns of it.
         if not (fault := departure.definition_fault()):
             detail = (
                 f"Rounding tipped a router's tie on the {probe.kind} probe. Each layer agrees but for that."

@@ -12,7 +12,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.verify.examine import examine
 from mlx_assay.verify.expected import reference_cache
-from mlx_assay.verify.report import DEFAULT_MAX_KL, REPORT, Report, Settings, given_file
+from mlx_assay.verify.report import DEFAULT_MAX_KL, PAGE, REPORT, Report, Settings, given_file
 from mlx_assay.verify.subject import Subject, named_source, open_subject
 from mlx_assay.verify.trial import Ask
 
@@ -41,7 +41,9 @@ def verify(
     destination = _destination(checkpoint, output)
     with subject_of(checkpoint, source, revision, stream=stream) as subject, reference_cache() as cache:
         report = examine(subject, cache, ask, settings)
-    destination.mkdir(parents=True, exist_ok=True)
+    from mlx_assay.verify.page import render
+
+    write_whole(destination / PAGE, render(report))
     write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
     return report
 
@@ -82,6 +84,7 @@ def subject_of(
 
 
 def write_whole(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(text, encoding="utf-8")
@@ -94,9 +97,13 @@ def _destination(folder: Checkpoint, output: str | Path | None) -> Path:
     if output is None and folder.source.revision is not None:
         raise InputError(f"{folder.source.id} is on the Hub, so its report needs a place. Add -o DIR.")
     destination = Path(folder.source.id if output is None else output).expanduser()
-    existing = next(path for path in (destination, *destination.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"{existing} is a file. Give -o a folder.")
-    if not os.access(existing, os.W_OK):
-        raise InputError(f"{destination} is read-only. Give the report another place with -o DIR.")
+    check_writable(destination)
     return destination
+
+
+def check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, where a folder is needed. Give -o another place.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{folder} is read-only. Give the report another place with -o.")

@@ -21,8 +21,8 @@ def conclude(report: Report) -> Report:
         )
     elif report.kv and not report.kv.kl <= limit:
         report.verdict = (
-            f"The model is right, but a {report.kv.bits}-bit cache loses too much: its KL is {report.kv.kl:.3g}, "
-            f"and the limit {limit:g}. Try a higher --kv-bits."
+            f"The model is right, but a {report.kv.bits}-bit cache loses too much: "
+            f"its KL is {report.kv.kl:.3g}, and the limit {limit:g}. Try a higher --kv-bits."
         )
     else:
         report.passed = True

@@ -16,7 +16,15 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
+
+
+def saved_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
+    """The tensors that `save_pretrained` would write, tied ones too."""
+    state = {name: value.to("meta") for name, value in model.state_dict().items()}
+    state = revert_weight_conversion(model, state) if isinstance(model, PreTrainedModel) else state
+    return {name: tuple(value.shape) for name, value in state.items()}
 
 
 class Conversions:

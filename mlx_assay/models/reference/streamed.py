@@ -13,7 +13,7 @@ import torch
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.errors import InputError
-from mlx_assay.models.reference.conversions import Conversions
+from mlx_assay.models.reference.conversions import Conversions, saved_shapes
 from mlx_assay.models.reference.skeleton import build_skeleton
 from mlx_assay.models.reference.turns import Turns
 
@@ -152,9 +152,13 @@ def _stacks(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, list
 def open_reference(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
 ) -> Reference:
-    """The model of a checkpoint whose tensors are floats under their PyTorch names."""
+    """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
     from mlx_assay.models.family import own_families
 
     family = own_families().get(checkpoint.config.get("model_type", ""))
     model = build_skeleton(checkpoint, family.reference if family else None, trust_remote_code)
-    return Reference(model, checkpoint.tensors, device)
+    if not checkpoint.is_mlx:
+        return Reference(model, checkpoint.tensors, device)
+    from mlx_assay.models.reference.from_mlx import torch_tensors
+
+    return Reference(model, torch_tensors(checkpoint, saved_shapes(model)), device)

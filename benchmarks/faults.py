@@ -1,0 +1,90 @@
+"""Does `verify` fail every broken folder, say where and why, and pass every sound one?
+
+python -m benchmarks.faults [broken|sound] [--families llama phi3 ...] [--bits 0 4]
+"""
+
+import argparse
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlx_assay.convert import convert
+from mlx_assay.verify import Report
+from mlx_assay.verify.examine import examine
+from mlx_assay.verify.report import Settings
+from mlx_assay.verify.run import open_folder, subject_of
+from mlx_assay.verify.trial import Ask
+from tests import tiny
+from tests.verify.faults import FAULTS, SOURCES, Workshop, grade
+
+
+def judged(folder: Path, source: Path) -> Report:
+    """`verify` without its page, whose plots take longer than a tiny model's checks."""
+    with subject_of(open_folder(folder), source, None) as subject:
+        return examine(subject, source.parent, Ask(), Settings())
+
+
+def broken(shop: Workshop, family: str, widths: list[int]) -> Iterator[tuple[str, tuple[bool, ...]]]:
+    for bits in widths:
+        for fault in FAULTS:
+            if fault.applies(family, shop.sound(family, bits or None)):
+                folder = shop.broken(family, bits or None, fault.inject, shop.root / "broken")
+                report = judged(folder, shop.source(family))
+                shutil.rmtree(folder)
+                if not all(grades := grade(fault, report)):
+                    print(f"{family}, {bits or 'float'}, {fault.name}: {report.verdict}", flush=True)
+                yield fault.name, grades
+
+
+def sound(shop: Workshop, family: str) -> Iterator[bool]:
+    from mlx_lm.convert import convert as stock_convert
+
+    source = shop.source(family)
+    ours = [{"bits": bits} for bits in (2, 3, 4, 5, 6, 8)]
+    ours += [{"mode": "mxfp4"}, {"mode": "nvfp4"}, {"dtype": "float16"}, {"bits": 4, "dtype": "bfloat16"}]
+    ours += [{"bits": bits, "method": "calibrated"} for bits in (2, 4)] + [{"bpw": 6, "method": "calibrated"}]
+    folders = {}
+    for options in ours if family != "phi3_v" else ours[:10]:
+        folder = shop.root / f"ours-{family}-{len(folders)}"
+        folders[f"mlx-assay {options}"] = convert(source, folder, **options).folder
+    if family != "phi3_v":
+        # mlx-lm reads only the older RoPE keys, which real checkpoints have.
+        older = shutil.copytree(source, shop.root / f"older-{family}")
+        tiny.edit_json(older / "config.json", rope_theta=1e4, drop=["auto_map"])
+        for bits in (2, 3, 4, 6, 8):
+            folder = folders[f"mlx_lm.convert, {bits} bits"] = shop.root / f"stock-{family}-{bits}"
+            with contextlib.redirect_stdout(io.StringIO()):
+                stock_convert(str(older), str(folder), quantize=True, q_bits=bits)
+    for name, folder in folders.items():
+        if not (report := judged(folder, source)).conversion.passed:
+            print(f"{family}, {name}: {report.verdict}", flush=True)
+        yield report.conversion.passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("which", nargs="?", choices=("broken", "sound"))
+    parser.add_argument("--families", nargs="+", choices=SOURCES, default=list(SOURCES))
+    parser.add_argument(
+        "--bits", nargs="+", type=int, default=[0, 4], help="of the broken folders; 0 is float"
+    )
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(io.StringIO()):
+        shop = Workshop(Path(root))
+        if args.which != "sound":
+            results = [result for family in args.families for result in broken(shop, family, args.bits)]
+            failed, placed, named = map(sum, zip(*(grades for _, grades in results), strict=True))
+            print(
+                f"{len(results)} broken folders, {len(dict(results))} kinds of fault: {failed} failed, "
+                f"{placed} at the right layer and module, {named} with the right cause"
+            )
+        if args.which != "broken":
+            passed = [result for family in args.families for result in sound(shop, family)]
+            print(f"{len(passed)} sound folders: {passed.count(False)} false conversion failures")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""Several folders against one pass of the reference."""
+
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.source import open_source
+from mlx_assay.errors import InputError
+from mlx_assay.progress import notice
+from mlx_assay.verify.examine import examine
+from mlx_assay.verify.expected import reference_cache
+from mlx_assay.verify.loss import interval
+from mlx_assay.verify.report import Origin, Report
+from mlx_assay.verify.run import as_path, check_writable, checked_settings, open_folder, write_whole
+from mlx_assay.verify.subject import named_source, open_subject
+from mlx_assay.verify.trial import Ask
+
+
+class Row(BaseModel):
+    name: str
+    bytes: int
+    bits_per_weight: float | None
+    conversion_passed: bool
+    verdict: str
+    kl: float | None = None
+    kl_interval: tuple[float, float] | None = None
+    top1: float | None = None
+    ppl: float | None = None
+    best: bool = False
+    """No other sound folder is both as small and as close to the source."""
+
+
+class Pair(BaseModel):
+    closer: str
+    further: str
+    difference: float
+    interval: tuple[float, float]
+    real: bool
+
+
+class Comparison(BaseModel):
+    format: int = 1
+    source: Origin
+    folders: list[Row]
+    pairs: list[Pair]
+
+
+def compare(
+    folders: Sequence[str | Path],
+    *,
+    source: str | Path | None = None,
+    revision: str | None = None,
+    text: str | Path | None = None,
+    image: str | Path | None = None,
+    output: str | Path | None = None,
+    trust_remote_code: bool = False,
+) -> Comparison:
+    """Size against KL for folders or Hub repos of one source. Only `output`, a page, is written."""
+    if not folders:
+        raise InputError("Give at least one folder to compare.")
+    if page := as_path(output):
+        if page.is_dir():
+            raise InputError(f"{output} is a folder. Give -o a file, such as compare.html.")
+        check_writable(page.parent)
+    settings = checked_settings(None, None, text, image, False)
+    ask = Ask(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    opened = [open_folder(folder) for folder in folders]
+    files = open_source(*_common_source(opened, source, revision))
+    reports: dict[str, Report] = {}
+    with reference_cache() as cache:
+        for number, folder in enumerate(opened, 1):
+            notice(f"Folder {number} of {len(opened)}: {folder.source.id}")
+            report = examine(open_subject(folder, files), cache, ask, settings)
+            reports[f"{report.name} ({number})" if report.name in reports else report.name] = report
+
+    rows = sorted((_row(name, report) for name, report in reports.items()), key=lambda row: row.bytes)
+    sound = {row.name: (row.bytes, row.kl) for row in rows if row.conversion_passed and row.kl is not None}
+    for row in rows:
+        if own := sound.get(row.name):
+            row.best = not any(o != own and o[0] <= own[0] and o[1] <= own[1] for o in sound.values())
+    ranked = sorted(sound, key=lambda name: sound[name][1])
+    pairs = [pair for names in combinations(ranked, 2) if (pair := _pair(reports, *names))]
+    comparison = Comparison(source=report.source, folders=rows, pairs=pairs)
+    if page:
+        write_whole(page, _render(comparison))
+    return comparison
+
+
+def _common_source(
+    folders: list[Checkpoint], source: str | Path | None, revision: str | None
+) -> tuple[str | Path, str | None]:
+    named: dict[str | Path, str | None] = {}
+    for folder in folders:
+        try:
+            name, commit = named_source(folder, source, revision)
+            named[name] = named.get(name) or commit
+        except InputError:
+            if folder is folders[-1] and not named:
+                raise
+    if len(named) > 1:
+        raise InputError(f"The folders come from {' and '.join(map(str, named))}. Choose one with --source.")
+    return named.popitem()
+
+
+def _row(name: str, report: Report) -> Row:
+    row = Row(
+        name=name,
+        bytes=report.bytes,
+        bits_per_weight=report.bits_per_weight,
+        conversion_passed=report.conversion.passed,
+        verdict=report.verdict,
+    )
+    if loss := report.loss:
+        row.kl, row.kl_interval, row.top1, row.ppl = loss.kl, loss.kl_interval, loss.top1, loss.ppl
+    elif report.conversion.passed and report.conversion.weights == "exact":
+        row.kl, row.kl_interval, row.top1 = 0.0, (0.0, 0.0), 1.0
+    return row
+
+
+def _pair(reports: dict[str, Report], closer: str, further: str) -> Pair | None:
+    """None unless both were measured on the same runs of text, as a capped context can prevent."""
+    near, far = reports[closer].loss, reports[further].loss
+    if far is None or len(far.blocks) < 2:
+        return None
+    blocks = near.blocks if near else [(tokens, 0.0) for tokens, _ in far.blocks]
+    if [tokens for tokens, _ in blocks] != [tokens for tokens, _ in far.blocks]:
+        return None
+    low, high = interval([(tokens, b - a) for (tokens, a), (_, b) in zip(blocks, far.blocks, strict=True)])
+    difference = far.kl - (near.kl if near else 0)
+    return Pair(closer=closer, further=further, difference=difference, interval=(low, high), real=low > 0)
+
+
+def _render(comparison: Comparison) -> str:
+    from mlx_assay.verify.page import render_template
+
+    points = [
+        (number, row.bytes / 1e6, row.kl, row.kl_interval, row.best)
+        for number, row in enumerate(comparison.folders, 1)
+        if row.kl is not None
+    ]
+    return render_template("comparison.html", comparison=comparison, points=points)
