@@ -71,8 +71,8 @@ def split(
         stage.require_space(sum(plan.nbytes + small_files for plan in plans))
         for number, (held, plan) in enumerate(zip(ranges, plans, strict=True), 1):
             name, start, stop = part_name(number, len(plans)), held.layers.start, held.layers.stop
-            hashes = _write_part(checkpoint, plan, weights, Stage(stage.folder / name, stage.work / name))
-            stored = PartFile(number, len(plans), start, stop, facts, hashes)
+            _write_part(checkpoint, plan, weights, Stage(stage.folder / name, stage.work / name))
+            stored = PartFile(number, len(plans), start, stop, facts)
             write_json(stage.folder / name / PART_FILE, stored.as_json())
             written.append(SplitPart(output / name, start, stop, plan.nbytes))
     return written
@@ -101,12 +101,10 @@ def _check_fit(plans: Sequence[Plan], capacities: Sequence[int]) -> None:
             )
 
 
-def _write_part(
-    checkpoint: Checkpoint, plan: Plan, weights: Mapping[str, LazyTensor], stage: Stage
-) -> dict[str, str]:
+def _write_part(checkpoint: Checkpoint, plan: Plan, weights: Mapping[str, LazyTensor], stage: Stage) -> None:
     stage.folder.mkdir(exist_ok=True)
     stage.work.mkdir(exist_ok=True)
-    hashes = write_weight_files(plan, weights, stage, f"Writing {stage.folder.name}")
+    write_weight_files(plan, weights, stage, f"Writing {stage.folder.name}")
     # Packed tensors are copied as they are, so the plan's count of parameters would be one of words.
     write_json(
         stage.folder / INDEX, read_json(stage.folder / INDEX) | {"metadata": {"total_size": plan.nbytes}}
@@ -115,4 +113,3 @@ def _write_part(
     for name in checkpoint.source.files.keys() & {RECORD, PROFILE}:
         shutil.copyfile(checkpoint.source.path(name), stage.folder / name)
     write_json(stage.folder / CONFIG, plan.config)
-    return hashes

@@ -1,49 +1,31 @@
 """Load this rank's share of a model, once the ranks agree on what they run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.distributed import tensor
 from mlx_assay.distributed.balance import balanced_ranges
 from mlx_assay.distributed.facts import checkpoint_facts, config_hash
+from mlx_assay.distributed.parts import own_folder
 from mlx_assay.distributed.pipeline import Pipeline
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
 from mlx_assay.models.layer_range import depth_of
 from mlx_assay.models.load import lazy_model
 from mlx_assay.models.part import lazy_part
-from mlx_assay.models.part_file import PART_FOLDERS, PartFile, part_name, read_part_file
+from mlx_assay.models.part_file import PartFile, read_part_file
 from mlx_assay.progress import format_bytes, notice
 
 PARALLEL = ("pipeline", "tensor")
 
 
-def own_folder(folder: str | Path, ranks: Ranks) -> str | Path:
-    """This rank's part of a folder that `split` wrote. Any other folder or Hub id is given back."""
-    path = Path(folder).expanduser()
-    if (path / "config.json").exists() or not (found := sorted(path.glob(PART_FOLDERS))):
-        return folder
-    own = path / part_name(ranks.rank + 1, ranks.size)
-    if own not in found:
-        names = ", ".join(part.name for part in found)
-        raise InputError(
-            f"{folder} holds {names}, and rank {ranks.rank} of {ranks.size} needs {own.name}. "
-            "Start one rank for each part with mlx.launch, and give each machine its part."
-        )
-    return own
-
-
-def load_share(folder: str | Path, ranks: Ranks, parallel: str = "pipeline") -> nn.Module:
-    """A model that is called as any other, by every rank with the same ids. All get the logits."""
+def agreed_checkpoint(folder: str | Path, ranks: Ranks, parallel: str) -> Checkpoint:
+    """This rank's folder or part. All ranks refuse unless theirs make up one model."""
     if parallel not in PARALLEL:
         raise InputError(f"--parallel cannot be {parallel}. Choose {' or '.join(PARALLEL)}.")
     checkpoint = open_checkpoint(own_folder(folder, ranks))
@@ -53,10 +35,20 @@ def load_share(folder: str | Path, ranks: Ranks, parallel: str = "pipeline") -> 
         ranks.agree({"--parallel": parallel, "the parts": stored.parts if stored else "no parts", **facts})
     if stored:
         _check_parts(checkpoint, stored, ranks, parallel)
+    if ranks.size > 1 and parallel == "tensor":
+        tensor.check_type(checkpoint.config)
+    elif ranks.size > 1:
+        depth_of(checkpoint.config)
+    return checkpoint
+
+
+def load_share(folder: str | Path, ranks: Ranks, parallel: str = "pipeline") -> nn.Module:
+    """A model that is called as any other, by every rank with the same ids. All get the logits."""
+    checkpoint = agreed_checkpoint(folder, ranks, parallel)
+    stored = read_part_file(checkpoint)
     if ranks.size == 1:
         model = lazy_part(checkpoint) if stored else lazy_model(checkpoint)
     elif parallel == "tensor":
-        tensor.check_type(checkpoint.config)
         model = tensor.shard(lazy_model(checkpoint), ranks)
     else:
         model = Pipeline(lazy_part(checkpoint, None if stored else _own_layers(checkpoint, ranks)), ranks)
@@ -102,26 +94,3 @@ def _check_parts(checkpoint: Checkpoint, stored: PartFile, ranks: Ranks, paralle
             f"The ranks hold layers {held}, which do not follow on. "
             "Give them the parts of one split, in the order of the hosts."
         )
-
-
-@contextmanager
-def led(model: nn.Module, ranks: Ranks) -> Iterator[Callable[..., mx.array] | None]:
-    """Rank 0 gets a function that runs a share on ids that only it has, with no cache.
-
-    The other ranks serve its calls, and get None when it leaves the block.
-    """
-
-    def call(ids: Any, **images: Any) -> mx.array:
-        ids = mx.array(ranks.from_leader(np.asarray(ids).tolist()))
-        # Only the first part, which is rank 0's, sees images.
-        logits = model(ids, **images)
-        mx.eval(logits)
-        return logits
-
-    if ranks.leads:
-        yield call
-        ranks.from_leader(None)
-        return
-    while (ids := ranks.from_leader(None)) is not None:
-        mx.eval(model(mx.array(ids)))
-    yield None

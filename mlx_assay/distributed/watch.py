@@ -75,7 +75,7 @@ def _probed(descriptor: int) -> socket.socket:
 
 
 def sleep_while_waiting(descriptor: int) -> None:
-    """MLX polls its sockets. Between ranks on one machine, that takes the cores from the rank being awaited."""
+    """MLX polls its sockets. On one machine, that takes the cores from the rank being awaited."""
     with socket.socket(fileno=os.dup(descriptor)) as link:
         if sys.platform == "linux" and link.getsockname()[0] == link.getpeername()[0]:
             # After a millisecond the call returns as a poll would, so MLX's loop runs as before.

@@ -20,8 +20,6 @@ class PartFile:
     """It holds layers `[start, stop)`."""
     model: dict[str, str]
     """What tells the whole model from any other."""
-    files: dict[str, str]
-    """The sha256 of each weight file, by name."""
 
     def as_json(self) -> Config:
         return {"format": FORMAT, **asdict(self)}
@@ -45,7 +43,6 @@ def read_part_file(checkpoint: Checkpoint) -> PartFile | None:
             "start": int(start),
             "stop": int(stop),
             "model": dict(model),
-            "files": dict(files),
         }:
-            return PartFile(part, parts, start, stop, model, files)
+            return PartFile(part, parts, start, stop, model)
     raise InputError(f"{where} is damaged. Copy the part again, or split the model again.")

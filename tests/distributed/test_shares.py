@@ -80,7 +80,6 @@ def assert_same(ranks, expected):
         np.testing.assert_allclose(rank["steps"], expected["steps"], rtol=0, atol=1e-4)
         np.testing.assert_array_equal(rank["steps"].argmax(-1), expected["steps"].argmax(-1))
         np.testing.assert_array_equal(rank["steps"], ranks[0]["steps"])
-    np.testing.assert_array_equal(ranks[0]["led"], ranks[0]["logits"])
 
 
 @pytest.mark.parametrize("count", [2, 4])

@@ -10,7 +10,6 @@ from safetensors import safe_open
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert, shards
-from mlx_assay.convert.record import file_sha256
 from mlx_assay.convert.split import split
 from mlx_assay.distributed.balance import balanced_ranges
 from mlx_assay.distributed.ranks import ALONE
@@ -58,8 +57,6 @@ def test_parts_hold_only_what_they_need(made, tmp_path):
         layers = {int(name.split(".")[2]) for name in names_in(folder) if ".layers." in name}
         assert layers == set(range(part["start"], part["stop"]))
         assert weight_bytes(load_model(folder)) == part["bytes"]
-        hashes = json.loads((folder / "part.json").read_text())["files"]
-        assert hashes == {"model.safetensors": file_sha256(folder / "model.safetensors")}
         assert (folder / "tokenizer.json").exists()
 
 

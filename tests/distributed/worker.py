@@ -21,7 +21,7 @@ from click.testing import CliRunner
 
 from mlx_assay.cli import cli
 from mlx_assay.distributed.ranks import launched
-from mlx_assay.distributed.share import led, load_share
+from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 
@@ -46,9 +46,7 @@ def run_model(ranks, folder, parallel, tuned=False):
     model = load_share(folder, ranks, parallel)
     gc.collect()
     memory = mx.get_active_memory() - before
-    result = exercise(tune_for_device(model) if tuned else model) | {"memory": memory}
-    with led(model, ranks) as call:
-        return result | {"led": call and np.array(call(IDS).astype(mx.float32))}
+    return exercise(tune_for_device(model) if tuned else model) | {"memory": memory}
 
 
 def run_command(_, arguments):

@@ -1,0 +1,73 @@
+"""A folder that `split` wrote: one rank's part of it, or all its parts seen as the whole model."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.errors import InputError
+from mlx_assay.models.part_file import PART_FILE, PART_FOLDERS, part_name, read_part_file
+
+
+def split_parts(folder: str | Path) -> list[Path]:
+    """The parts that are in a folder, in order. A model's own folder and a Hub id have none."""
+    path = Path(folder).expanduser()
+    return (
+        []
+        if (path / CONFIG).exists()
+        else sorted(part.parent for part in path.glob(f"{PART_FOLDERS}/{PART_FILE}"))
+    )
+
+
+def own_folder(folder: str | Path, ranks: Ranks) -> str | Path:
+    """This rank's part of a folder of parts. Any other folder or Hub id is given back."""
+    if not (found := split_parts(folder)):
+        return folder
+    own = found[0].with_name(part_name(ranks.rank + 1, ranks.size))
+    if own not in found:
+        names = ", ".join(part.name for part in found)
+        raise InputError(
+            f"{folder} holds {names}, and rank {ranks.rank} of {ranks.size} needs {own.name}. "
+            "Start one rank for each part with mlx.launch, and give each machine its part."
+        )
+    return own
+
+
+@contextmanager
+def joined(parts: list[Path]) -> Iterator[Path]:
+    """A temporary folder of links that opens as the whole model."""
+    checkpoints = [open_checkpoint(part) for part in parts]
+    first, last = checkpoints[0], checkpoints[-1]
+    count = stored.parts if (stored := read_part_file(first)) else 0
+    if [part.name for part in parts] != [part_name(number + 1, count) for number in range(count)]:
+        raise InputError(
+            f"{parts[0].parent} holds {len(parts)} parts, and the model has {count}. "
+            "Put them all on this machine's disk, which under mlx.launch is the first host's."
+        )
+    tied = first.tensors.keys() & last.tensors.keys() if count > 1 else ()
+    if any(other.config != first.config for other in checkpoints) or not all(
+        np.array_equal(first.tensors[name].read(), last.tensors[name].read()) for name in tied
+    ):
+        raise InputError(
+            f"The parts in {parts[0].parent} differ in {CONFIG} or in the embedding that they share. "
+            "Split the model again."
+        )
+    with tempfile.TemporaryDirectory(prefix="mlx-assay-") as temporary:
+        (whole := Path(temporary, parts[0].resolve().parent.name)).mkdir()
+        for name in first.source.files.keys() - {INDEX, PART_FILE, *first.shard_of.values()}:
+            (whole / name).parent.mkdir(exist_ok=True)
+            (whole / name).symlink_to(first.source.path(name))
+        weight_map = {}
+        for number, checkpoint in enumerate(checkpoints, 1):
+            links = {file: f"model-{number}-{Path(file).name}" for file in checkpoint.shard_of.values()}
+            weight_map |= {name: links[file] for name, file in checkpoint.shard_of.items()}
+            for file, link in links.items():
+                (whole / link).symlink_to(checkpoint.source.path(file))
+        (whole / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+        yield whole
