@@ -19,15 +19,13 @@ _PARSED_BYTES = 200_000
 
 
 def companion_names(source: Source) -> list[str]:
-    return [
-        name
-        for name in source.files
-        if not name.startswith(".")
-        and any(
-            fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/")
-            for pattern in _PATTERNS
-        )
-    ]
+    return list(filter(is_companion, source.files))
+
+
+def is_companion(name: str) -> bool:
+    return not name.startswith(".") and any(
+        fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in _PATTERNS
+    )
 
 
 def has_harmful_bom(source: Source, name: str) -> bool:

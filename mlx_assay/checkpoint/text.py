@@ -20,8 +20,8 @@ def read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             # A pipe has no size, so what is read is bounded too.
-            fits = path.stat().st_size <= MAX_TEXT_BYTES
-            if fits and len(text := file.read(MAX_TEXT_BYTES + 1)) <= MAX_TEXT_BYTES:
+            size = path.stat().st_size or MAX_TEXT_BYTES
+            if size <= MAX_TEXT_BYTES and len(text := file.read(size + 1)) <= MAX_TEXT_BYTES:
                 return text
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -65,16 +65,19 @@ def map_tensors(
 
 def check_fit(tensors: Mapping[str, LazyTensor | mx.array], model: nn.Module) -> None:
     """Refuse a missing, surplus or misshapen tensor."""
-    expected = {name: array.shape for name, array in tree_flatten(model.parameters())}
+    expected = dict(tree_flatten(model.parameters()))
     advice = "Check that config.json and the weights come from the same model."
     if missing := sorted(expected.keys() - tensors.keys()):
         raise InputError(f"The checkpoint lacks {some_tensors(missing)}. {advice}")
     if surplus := sorted(tensors.keys() - expected.keys()):
         raise InputError(f"The model has no place for {some_tensors(surplus)}. {advice}")
-    for name, shape in expected.items():
-        if tensors[name].shape != shape:
+    for name, array in expected.items():
+        tensor, shape = tensors[name], array.shape
+        if isinstance(tensor, LazyTensor) and not tensor.is_float and mx.issubdtype(array.dtype, mx.floating):
+            raise InputError(f"Tensor {name} is {tensor.dtype}, and the model needs floats. {advice}")
+        if tensor.shape != shape:
             raise InputError(
-                f"Tensor {name} has the shape {list(tensors[name].shape)}, "
+                f"Tensor {name} has the shape {list(tensor.shape)}, "
                 f"and config.json implies {list(shape)}. {advice}"
             )
 
