@@ -4,7 +4,8 @@ Rank 0 compares the model with PyTorch, a layer at a time. Then the ranks run it
 the same bytes and give the same logits.
 """
 
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.checkpoint.source import FolderSource
-from mlx_assay.distributed.parts import joined, split_parts
+from mlx_assay.distributed.parts import joined, own_folder, split_parts
 from mlx_assay.distributed.ranks import Ranks, launched
 from mlx_assay.distributed.share import agreed_checkpoint, load_share
 from mlx_assay.models.cpu_layers import tune_for_device
@@ -37,7 +38,7 @@ from mlx_assay.verify.run import (
 )
 from mlx_assay.verify.runner import Outputs
 from mlx_assay.verify.subject import Subject
-from mlx_assay.verify.trial import Ask, prepare
+from mlx_assay.verify.trial import Ask, Trial, prepare
 from mlx_assay.verify.verdict import conclude
 
 
@@ -48,64 +49,84 @@ class _Together(NamedTuple):
     kv: KVLoss | None
 
 
+@dataclass(frozen=True)
+class _Launch:
+    folder: str | Path
+    ranks: Ranks
+    parallel: str
+
+    def run(self, probes: list[Probe], windows: list[list[int]], kv_bits: int | None) -> _Together:
+        """Every rank calls this, with the same ids. Only rank 0's probes need their images."""
+        own = open_checkpoint(own_folder(self.folder, self.ranks))
+        model = _computing_in_float32(load_share(self.folder, self.ranks, self.parallel))
+        outputs = []
+        for probe in probes:
+            inputs = {name: mx.array(value) for name, value in probe.inputs.items()}
+            logits = model(inputs.pop("input_ids"), **inputs)
+            outputs.append({"logits": np.asarray(logits[0, -probe.keep :])})
+        kv = None if kv_bits is None else kv_loss(own, windows, kv_bits, model)
+        if kv:
+            sizes = self.ranks.gather([kv.bytes, kv.float_bytes])
+            kv.bytes, kv.float_bytes = map(sum, zip(*sizes, strict=True))
+        return _Together(outputs, self.ranks.gather(file_hashes(own.source)), kv)
+
+
 def verify_across(folder: str | Path, parallel: str, **flags: Any) -> Report:
     """`verify`, with the command's flags, under `mlx.launch` or for parts. Every rank gets the report."""
     with launched("verify") as ranks:
-        own = agreed_checkpoint(folder, ranks, parallel) if ranks.size > 1 else None
+        launch = _Launch(folder, ranks, parallel)
+        if ranks.size > 1:
+            agreed_checkpoint(folder, ranks, parallel)
         if ranks.leads:
-            report = _lead(folder, own, ranks, parallel, **flags)
+            report = _lead(launch, **flags)
             ranks.from_leader({"report": report.model_dump_json()})
             return report
-        assert own is not None
         while "report" not in (task := ranks.from_leader(None)):
-            probes = [Probe.of("shared", ids, keep) for ids, keep in task.pop("probes")]
-            _run_together(own, ranks, parallel, probes, **task)
+            launch.run([Probe.of("shared", ids, keep) for ids, keep in task.pop("probes")], **task)
         return Report.model_validate_json(task["report"])
 
 
-def _lead(folder: str | Path, own: Checkpoint | None, ranks: Ranks, parallel: str, **flags: Any) -> Report:
+def _lead(launch: _Launch, **flags: Any) -> Report:
     text, image, long, stream = (flags[name] for name in ("text", "image", "long", "stream"))
     settings = checked_settings(flags["max_kl"], flags["kv_bits"], text, image, long)
     ask = Ask(as_path(text), as_path(image), long, stream, flags["trust_remote_code"])
-    parts = split_parts(folder)
-    with joined(parts) if parts else nullcontext(folder) as whole:
-        checkpoint = open_folder(whole)
-        destination = destination_for(checkpoint, flags["output"] or (folder if parts else None))
-        with (
-            subject_of(checkpoint, flags["source"], flags["revision"], stream=stream) as subject,
-            reference_cache() as cache,
-        ):
-            # Measuring a cache takes the whole model at once, so the ranks do that.
-            report = examine(
-                subject, cache, ask, settings.model_copy(update={"kv_bits": None} if own else {})
-            )
-            report.settings = settings
-            trial = prepare(subject, cache, ask) if own and report.conversion.passed else None
+    parts, is_shared = split_parts(launch.folder), launch.ranks.size > 1
+    with ExitStack() as stack:
+        checkpoint = open_folder(stack.enter_context(joined(parts)) if parts else launch.folder)
+        destination = destination_for(checkpoint, flags["output"] or (launch.folder if parts else None))
+        subject = stack.enter_context(
+            subject_of(checkpoint, flags["source"], flags["revision"], stream=stream)
+        )
+        cache = stack.enter_context(reference_cache())
+        # Measuring a cache takes the whole model at once, so the ranks do that.
+        report = examine(
+            subject, cache, ask, settings.model_copy(update={"kv_bits": None} if is_shared else {})
+        )
+        report.settings = settings
         if parts:
-            report.files = {
-                f"{part.name}/{name}": digest
-                for part in parts
-                for name, digest in file_hashes(FolderSource(part)).items()
-            }
-        if own and trial:
-            probes = [probe for probe in trial.exact if probe is trial.exact[0] or probe.kind == "image"]
-            alone = _run_alone(subject, probes)
-            task = {"windows": [window.ids.tolist() for window in trial.windows], "kv_bits": settings.kv_bits}
-            ranks.from_leader(task | {"probes": [(probe.ids.tolist(), probe.keep) for probe in probes]})
-            together = _run_together(own, ranks, parallel, probes, **task)
-            prefixes = [f"{part.name}/" for part in parts] or [""] * ranks.size
-            check = _changed_copy(report, together.hashes, prefixes) or _compared(
-                probes, together, alone, parallel
-            )
-            report.checks.append(check)
-            report.kv, report.passed = together.kv, False
-            report = (
-                report.model_copy(update={"verdict": check.detail})
-                if check.status == "failed"
-                else conclude(report)
-            )
+            hashes = {part.name: file_hashes(FolderSource(part)) for part in parts}
+            report.files = {f"{part}/{name}": hashes[part][name] for part in hashes for name in hashes[part]}
+        if is_shared and report.conversion.passed:
+            _check_ranks(launch, subject, prepare(subject, cache, ask), report)
     write_report(report, destination)
     return report
+
+
+def _check_ranks(launch: _Launch, subject: Subject, trial: Trial, report: Report) -> None:
+    probes = [probe for probe in trial.exact if probe is trial.exact[0] or probe.kind == "image"]
+    alone = _run_alone(subject, probes)
+    windows, kv_bits = [window.ids.tolist() for window in trial.windows], report.settings.kv_bits
+    ids = [(probe.ids.tolist(), probe.keep) for probe in probes]
+    launch.ranks.from_leader({"probes": ids, "windows": windows, "kv_bits": kv_bits})
+    together = launch.run(probes, windows, kv_bits)
+    prefixes = [f"{part.name}/" for part in split_parts(launch.folder)] or [""] * launch.ranks.size
+    check = _changed_copy(report, together.hashes, prefixes) or _compared(
+        probes, together, alone, launch.parallel
+    )
+    report.checks.append(check)
+    report.kv, report.passed, report.verdict = together.kv, False, check.detail
+    if check.status == "passed":
+        conclude(report)
 
 
 def _run_alone(subject: Subject, probes: list[Probe]) -> list[Outputs]:
@@ -113,21 +134,6 @@ def _run_alone(subject: Subject, probes: list[Probe]) -> list[Outputs]:
     assert isinstance(weights, dict)
     runner = subject.runner(lambda name: weights[name].array())
     return runner.run([partial(runner.forward, probe) for probe in probes])
-
-
-def _run_together(
-    own: Checkpoint, ranks: Ranks, parallel: str, probes: list[Probe], windows: Any, kv_bits: Any
-) -> _Together:
-    model = _computing_in_float32(load_share(own.source.id, ranks, parallel))
-    outputs = []
-    for probe in probes:
-        inputs = {name: mx.array(value) for name, value in probe.inputs.items()}
-        logits = model(inputs.pop("input_ids"), **inputs)
-        outputs.append({"logits": np.asarray(logits[0, -probe.keep :])})
-    kv = None if kv_bits is None else kv_loss(own, windows, kv_bits, model)
-    if kv:
-        kv.bytes, kv.float_bytes = map(sum, zip(*ranks.gather([kv.bytes, kv.float_bytes]), strict=True))
-    return _Together(outputs, ranks.gather(file_hashes(own.source)), kv)
 
 
 def _computing_in_float32(model: nn.Module) -> nn.Module:
