@@ -66,8 +66,9 @@ class Reply(NamedTuple):
 
 
 class Refusal(Exception):
-    def __init__(self, status, code=""):
-        self.reply = Reply({"error": code or f"Status {status}"}, status, {"X-Error-Code": code})
+    def __init__(self, status, code="", headers=None):
+        headers = {"X-Error-Code": code, **(headers or {})}
+        self.reply = Reply({"error": code or f"Status {status}"}, status, headers)
 
 
 @dataclass
@@ -149,6 +150,11 @@ class Hub:
         """
         self._faults[step] = [None] * after + [how] * times
 
+    def settle(self):
+        """Wait for the request that is being worked on."""
+        with self._lock:
+            pass
+
     def seen(self, *steps):
         return [request for request in self.requests if request.step in steps]
 
@@ -161,10 +167,10 @@ class Hub:
         with self._lock:
             self.requests.append(request)
             fault = self._faults[step].pop(0) if self._faults.get(step) else None
-            fault = fault() if callable(fault) else fault
-            if fault == "drop":
-                return None
             try:
+                fault = fault() if callable(fault) else fault
+                if fault == "drop":
+                    return None
                 if isinstance(fault, int) or not match:
                     raise Refusal(fault or 404)
                 parts = {key: unquote(value) for key, value in match.groupdict().items() if value}

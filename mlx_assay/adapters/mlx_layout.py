@@ -15,6 +15,7 @@ from mlx_assay.checkpoint.lora.files import Update, is_embedding, is_token_embed
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.errors import InputError
 from mlx_assay.models.expand import expanded_weight
+from mlx_assay.models.family import role_by_name
 
 MERGE_INSTEAD = "Use `mlx-assay adapter merge` instead."
 # How far a row of a base tensor may lie from PEFT's copy of it, relative to its length: a change of dtype,
@@ -87,10 +88,12 @@ def mlx_config(model: nn.Module, modules: Iterable[str], rank: int, scale: float
     layers = {
         f"{path}.": depths[id(module)] for path, module in model.named_modules() if id(module) in depths
     }
+    # mlx-vlm takes whole paths only.
+    has_tower = any(role_by_name(path) == "tower" for path, _ in model.named_modules())
     keys, count = set(), 1
     for module in modules:
         layer = next((path for path in layers if module.startswith(path)), "")
-        keys.add(module.removeprefix(layer))
+        keys.add(module if has_tower else module.removeprefix(layer))
         count = max(count, layers.get(layer, 0))
     parameters = {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(keys)}
     return {"fine_tune_type": "lora", "num_layers": count, "lora_parameters": parameters}

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
+from mlx_assay.errors import CheckFailed
 
 _PATH = click.Path(path_type=Path)
 
@@ -19,6 +20,13 @@ CONVERT_EXAMPLES = """\b
 Examples:
   mlx-assay adapter convert ./peft-adapter -o for-mlx
   mlx-assay adapter convert ./mlx-adapter -o for-peft --base HuggingFaceTB/SmolLM2-135M-Instruct"""
+
+MERGE_EXAMPLES = """\b
+Examples:
+  mlx-assay adapter merge HuggingFaceTB/SmolLM2-135M-Instruct ./peft-adapter --bits 4 -o merged
+  mlx-assay adapter merge out my-adapter --dequantize -o merged
+
+`mlx-assay convert MODEL --adapter ADAPTER` merges too, and has every way to choose widths."""
 
 TRAIN_EXAMPLES = """\b
 Examples:
@@ -53,6 +61,36 @@ def convert(adapter: str, output: Path, base: str | None, layout: str | None, as
         print_json({"folder": output, "layout": layout})
     else:
         print_text(f"{output}: an adapter for {layout}")
+
+
+@command.command("merge", epilog=MERGE_EXAMPLES)
+@click.argument("model")
+@click.argument("adapter")
+@click.option("-o", "--output", type=_PATH, default="merged", metavar="DIR", show_default=True)
+@click.option("--revision", metavar="R", help="A branch, tag or commit of the model's Hub repo.")
+@click.option("--dtype", type=click.Choice(("bfloat16", "float16", "float32"), case_sensitive=False))
+@click.option("--bits", type=int, metavar="N", help="Quantize the result. Default: the model's own widths.")
+@click.option("--group-size", type=int, help="32, 64 (default) or 128.")
+@click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized model.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
+@click.option("--no-verify", is_flag=True, help="Do not compare the result with PEFT and PyTorch.")
+@json_option
+def merge(model: str, adapter: str, output: Path, no_verify: bool, as_json: bool, **options: Any) -> None:
+    """Fold a PEFT or mlx-lm adapter into a float or quantized model, and verify the MLX folder."""
+    from mlx_assay.adapters.merge import merge_adapter
+    from mlx_assay.cli.verify import print_report
+
+    merged = merge_adapter(model, adapter, output, verifies=not no_verify, **options)
+    if as_json:
+        print_json(vars(merged) | {"report": merged.report and merged.report.model_dump(mode="json")})
+    else:
+        print_text(f"{merged.folder}: merged")
+        if merged.peft_error is not None:
+            print_text(f"The merge's logits are within {merged.peft_error:.1e} of PEFT's")
+        if merged.report:
+            print_report(merged.report)
+    if merged.report and not merged.report.passed:
+        raise CheckFailed(f"{merged.folder} did not pass. Its parity.html has the details.")
 
 
 @command.command("train", epilog=TRAIN_EXAMPLES)

@@ -1,6 +1,5 @@
 """`recipe.toml`, which makes a folder again. It is written without pydantic, which is slow to load."""
 
-import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,12 @@ def write_recipe(folder: Path, source: str, revision: str | None, options: Optio
 
 
 def recipe_of(source: str, revision: str | None, options: Options) -> dict[str, Any]:
-    """One variant, with the options that differ from their defaults, and paths that hold in any folder."""
+    """One variant, with the options that differ from their defaults."""
     variant = {
         field.name: value
         for field in fields(options)
         if (value := getattr(options, field.name)) != field.default
     }
-    for key in variant.keys() & {"calibration", "adapter"}:
-        path = Path(variant[key]).expanduser()
-        variant[key] = os.fspath(path.resolve() if path.exists() else variant[key])
     pinned = {"revision": revision} if revision else {}
     return {"format": RECIPE_FORMAT, "source": source, **pinned, "variants": {variant_name(options): variant}}
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -6,12 +7,18 @@ import pytest
 
 from mlx_assay.adapters import train
 from mlx_assay.adapters.data import Encoder, Example, batch_at, padded, read_splits
+from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
+from mlx_assay.models import load_model
 from mlx_assay.models.load import load_tokenizer
 from tests import tiny
 from tests.adapters import made
+from tests.models.vision.made import save_phi3_v
 
 QUICK = ("--steps", 10, "--batch-size", 2, "--learning-rate", 5e-3, "--max-length", 64)
+
+TOWER = {"hidden_size": 1024, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 16}
 
 
 def chat(question, answer):
@@ -152,3 +159,27 @@ def test_each_epoch_sees_every_example():
     examples = [Example((n, n), 1) for n in range(10)]
     seen = [example for step in range(5) for example in batch_at(examples, step, 4, seed=0)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == examples and seen[:10] != seen[10:]
+
+
+def test_phi3_visions_language_side_trains_and_stock_mlx_vlm_loads_the_adapter(chats, tmp_path, monkeypatch):
+    from mlx_vlm.models.phi3_v import VisionModel
+    from mlx_vlm.trainer.peft.utils import apply_lora_layers
+    from mlx_vlm.utils import load_model as load_vlm
+
+    # mlx-vlm has the tower's sizes as constants.
+    sizes = SimpleNamespace(**vars(VisionModel.CLIP_VIT_LARGE_PATCH14_336_CONFIG) | TOWER)
+    monkeypatch.setattr(VisionModel, "CLIP_VIT_LARGE_PATCH14_336_CONFIG", sizes)
+    folder = convert(save_phi3_v(tmp_path / "source", tower=TOWER, crops=1), tmp_path / "phi", bits=4).folder
+    result = tiny.run("adapter", "train", folder, "--data", chats, "-o", tmp_path / "a", *QUICK, "--json")
+    validation = json.loads(result.stdout)["validation"]
+    assert validation[-1][1] < 0.8 * validation[0][1]
+    assert not [name for name in mx.load(str(tmp_path / "a" / "adapters.safetensors")) if "vision" in name]
+
+    ours, ids = load_model(folder), mx.array(tiny.IDS)
+    plain = ours(ids)
+    apply_adapter(ours, tmp_path / "a")
+    stock = apply_lora_layers(load_vlm(folder), tmp_path / "a")
+    assert mx.abs(stock(ids).logits - ours(ids)).max() < 1e-3 < 0.1 < mx.abs(plain - ours(ids)).max()
+    merged = tiny.run("adapter", "merge", folder, tmp_path / "a", "-d", "-o", tmp_path / "m")
+    assert merged.exit_code == 0, merged.stderr
+    assert mx.abs(load_model(tmp_path / "m")(ids) - ours(ids)).max() < 1e-3

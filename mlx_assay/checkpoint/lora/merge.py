@@ -17,6 +17,7 @@ from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config
+from mlx_assay.errors import InputError
 
 # transformers stores these families' projections as `[inputs, outputs]`.
 CONV1D_FAMILIES = ("gpt2", "openai-gpt")
@@ -60,9 +61,23 @@ def with_adapter(
         tensors[name] = _merged(tensors[name], held, flipped, dtype or tensors[name].dtype)
     for name, tensor in checkpoint.tensors.items():
         if name in tensors and tensors[name].shape != tensor.shape:
+            _require_one_vocabulary(tensors, name)
             _set(config, "vocab_size", tensors[name].shape[0])
     source = AdaptedSource(checkpoint.source, adapter.source)
     return replace(checkpoint, source=source, config=config, tensors=tensors)
+
+
+def _require_one_vocabulary(tensors: dict[str, LazyTensor], resized: str) -> None:
+    for name, tensor in tensors.items():
+        if _has_token_rows(name) and tensor.shape[0] != tensors[resized].shape[0]:
+            raise InputError(
+                f"The adapter adds tokens to {resized}, and lacks their rows of {name}. "
+                "Save it with both the embedding and the head in modules_to_save."
+            )
+
+
+def _has_token_rows(name: str) -> bool:
+    return is_token_embedding(name.removesuffix(".weight")) or common_name(name).startswith("lm_head.")
 
 
 def _tied_embedding(checkpoint: Checkpoint) -> str | None:
@@ -90,10 +105,7 @@ def _replace_tensors(
     for name, tensor in new.items():
         shape = tensor.shape
         # Training may have added tokens.
-        has_token_rows = is_token_embedding(name.removesuffix(".weight")) or common_name(name).startswith(
-            "lm_head."
-        )
-        if has_token_rows and (place := places.get(name)):
+        if _has_token_rows(name) and (place := places.get(name)):
             shape = (*place.shape[:1], *shape[1:])
         target = places.require(name, shape).tensor
         tensors[target] = _merged(tensor, {}, False, dtype or tensors[target].dtype)
@@ -167,8 +179,11 @@ class AdaptedSource:
             link.symlink_to(self._holders[name].path(name))
         return link
 
-    def read_start(self, name: str, length: int) -> bytes:
-        return self._holders[name].read_start(name, length)
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        return self._holders[name].read(name, start, stop)
+
+    def is_local(self, name: str) -> bool:
+        return self._holders[name].is_local(name)
 
     def version(self, name: str) -> str:
         return f"{self._holders[name].version(name)}+{self._adapter_version}"

@@ -1,0 +1,68 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mlx_assay.cli.output import json_option, print_json, print_table, print_text
+from mlx_assay.errors import CheckFailed, InputError
+from mlx_assay.progress import format_bytes
+
+EXAMPLES = """\b
+Examples:
+  mlx-assay run smollm2-quick
+  mlx-assay run my-recipe.toml --variant 4bit --repo 'you/{model}-{variant}'
+  mlx-assay run out/recipe.toml -o again
+
+Run the same command again to go on after a stop. What is up to date is skipped."""
+
+
+def _list_recipes(context: click.Context, _: click.Parameter, asked: bool) -> None:
+    if asked:
+        from mlx_assay.recipe.reading import SHIPPED, shipped_names
+
+        for name in shipped_names():
+            print_text(f"{name:16}{SHIPPED / name}.toml")
+        context.exit()
+
+
+@click.command("run", epilog=EXAMPLES)
+@click.argument("recipe")
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), default="mlx_models", metavar="DIR", show_default=True
+)
+@click.option("--variant", "variants", multiple=True, metavar="NAME", help="Make only these.")
+@click.option("--source", help="A Hub id or a folder, in place of the recipe's source and revision.")
+@click.option("--repo", metavar="PATTERN", help="Publish here. {model} and {variant} stand for those names.")
+@click.option("--public", is_flag=True, help="Let everyone see the repos.")
+@click.option("--dry-run", is_flag=True, help="Convert and verify, but upload nothing. Needs no login.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
+@click.option(
+    "--list", is_flag=True, expose_value=False, callback=_list_recipes, help="Show the shipped recipes."
+)
+@json_option
+def command(recipe: str, output: Path, as_json: bool, **settings: Any) -> None:
+    """Convert, verify and publish a recipe's variants. RECIPE is a TOML file or a shipped recipe's name."""
+    from mlx_assay.recipe.running import run_recipe
+
+    result = run_recipe(recipe, output, **settings)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        rows = (
+            (
+                outcome.variant,
+                "" if outcome.bytes is None else format_bytes(outcome.bytes),
+                "" if outcome.kl is None else f"{outcome.kl:.4f}",
+                outcome.status,
+            )
+            for outcome in result.variants
+        )
+        print_table(("Variant", "Size", "KL", "Result"), rows)
+        for outcome in result.variants:
+            print_text(f"{outcome.variant}: {outcome.problem or outcome.url or outcome.folder}")
+        if result.comparison:
+            print_text(f"Compared in {result.comparison}")
+    if unfinished := [outcome for outcome in result.variants if outcome.problem]:
+        kind = InputError if all(outcome.status == "error" for outcome in unfinished) else CheckFailed
+        raise kind(f"These variants are not done: {', '.join(outcome.variant for outcome in unfinished)}.")

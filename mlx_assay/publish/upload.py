@@ -1,0 +1,122 @@
+"""Make a repo hold a set of files, in one commit or in none."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
+
+from mlx_assay.errors import CheckFailed
+from mlx_assay.progress import format_bytes, notice
+from mlx_assay.publish.retry import retried
+
+
+@dataclass(frozen=True)
+class File:
+    content: Path | bytes
+    """Weights stay on disk. Other files are read once, so that what was checked is what is sent."""
+    sha256: str
+    size: int
+
+    @classmethod
+    def of(cls, content: bytes) -> "File":
+        return cls(content, hashlib.sha256(content).hexdigest(), len(content))
+
+    def read(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+
+    def equals(self, remote: RepoFile | None) -> bool:
+        if remote is None or remote.size != self.size:
+            return False
+        if remote.lfs:
+            return remote.lfs.sha256 == self.sha256
+        algorithm = "sha256" if len(remote.blob_id) == 64 else "sha1"
+        return hashlib.new(algorithm, b"blob %d\0%b" % (self.size, self.read())).hexdigest() == remote.blob_id
+
+
+@dataclass(frozen=True)
+class Upload:
+    repo: str
+    files: Mapping[str, File]
+    replaces: Callable[[str], bool]
+    """Whether a file of the repo belongs to an earlier model, unless we send it too."""
+    message: str
+    public: bool
+    pull_request: bool
+
+    def send(self) -> tuple[str, str]:
+        """The commit that holds the files, and the page to visit."""
+        commit, url = retried(self._commit, f"uploading to {self.repo}")
+        changed, stale = retried(lambda: self._differences(commit), f"checking {self.repo}")
+        if wrong := changed + stale:
+            raise CheckFailed(
+                f"{self.repo} differs from what was sent, in {', '.join(wrong)}. Publish again."
+            )
+        if not self.pull_request:
+            retried(self._set_visibility, f"setting who can see {self.repo}")
+        return commit, url
+
+    def _commit(self) -> tuple[str, str]:
+        """Each try starts from what the repo holds, so a commit whose reply was lost is not made twice."""
+        api = hub.HfApi()
+        try:
+            head = api.model_info(self.repo).sha
+        except errors.RepositoryNotFoundError:
+            api.create_repo(self.repo, private=not self.public, exist_ok=True)
+            head = api.model_info(self.repo).sha
+        page = f"{api.endpoint}/{self.repo}"
+        changed, stale = self._differences(head)
+        if head and not changed and not stale:
+            notice(f"{self.repo} holds these files already")
+            return head, page
+        if self.pull_request and (found := self._open_pull_request()):
+            return found
+        size = format_bytes(sum(self.files[name].size for name in changed))
+        notice(f"Uploading {len(changed)} files ({size}) to {self.repo}")
+        operations = [*self._upload_blobs(changed), *map(hub.CommitOperationDelete, stale)]
+        made = api.create_commit(
+            self.repo,
+            operations,
+            commit_message=self.message,
+            parent_commit=head,
+            create_pr=self.pull_request,
+        )
+        return made.oid, made.pr_url or page
+
+    def _upload_blobs(self, names: list[str]) -> list[hub.CommitOperationAdd]:
+        additions = [hub.CommitOperationAdd(name, self.files[name].content) for name in names]
+        hub.HfApi().preupload_lfs_files(self.repo, additions, create_pr=self.pull_request, free_memory=False)
+        for name, addition in zip(names, additions, strict=True):
+            if addition.upload_info.sha256.hex() != self.files[name].sha256:
+                raise CheckFailed(f"{name} changed after it was checked, so nothing was committed.")
+        return additions
+
+    def _differences(self, commit: str | None) -> tuple[list[str], list[str]]:
+        """The files that the commit lacks or holds otherwise, and those that it should not hold."""
+        tree = hub.HfApi().list_repo_tree(self.repo, revision=commit, recursive=True)
+        held = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        changed = [name for name, file in self.files.items() if not file.equals(held.get(name))]
+        return changed, [name for name in held if name not in self.files and self.replaces(name)]
+
+    def _open_pull_request(self) -> tuple[str, str] | None:
+        api = hub.HfApi()
+        for found in api.get_repo_discussions(
+            self.repo, discussion_type="pull_request", discussion_status="open"
+        ):
+            if found.title == self.message:
+                commit = api.model_info(self.repo, revision=found.git_reference).sha
+                if commit and self._differences(commit) == ([], []):
+                    notice(f"Pull request {found.num} holds these files already")
+                    return commit, found.url
+        return None
+
+    def _set_visibility(self) -> None:
+        api = hub.HfApi()
+        private = api.model_info(self.repo).private
+        if private and self.public:
+            api.update_repo_settings(self.repo, private=False)
+        elif private is False and not self.public:
+            notice(f"Note: {self.repo} was public already, and stays so.")

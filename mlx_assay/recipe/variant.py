@@ -1,0 +1,104 @@
+"""Bring one variant's folder up to date: its weights, its recipe, its report and its KV setting."""
+
+import shutil
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from mlx_assay.checkpoint.text import read_text
+from mlx_assay.convert.folder import write_folder
+from mlx_assay.convert.job import Job, plan_job
+from mlx_assay.convert.recipe_file import RECIPE, recipe_of
+from mlx_assay.convert.record import RECORD, read_record
+from mlx_assay.errors import InputError
+from mlx_assay.progress import notice
+from mlx_assay.quantize.kv import setting as kv
+from mlx_assay.recipe.schema import Variant
+from mlx_assay.verify import Report, verify
+from mlx_assay.verify.kv_profile import profile
+from mlx_assay.verify.report import PAGE, REPORT, read_report
+from mlx_assay.verify.run import checked_settings
+
+_DERIVED = (RECORD, RECIPE, REPORT, PAGE, kv.PROFILE, kv.PLOT)
+
+
+def make_variant(source: str, revision: str | None, name: str, variant: Variant, folder: Path) -> Report:
+    job = plan_job(source, revision, variant.options)
+    for note in job.plan.notes:
+        notice(f"Note: {note}")
+    _write_or_replace(job, folder)
+    _write_recipe(job, name, variant, folder)
+    report = _report(variant, folder)
+    if report.passed and variant.kv and not (folder / kv.PROFILE).is_file():
+        profile(folder, **variant.kv.given())
+    return report
+
+
+def _write_or_replace(job: Job, folder: Path) -> None:
+    """A folder from an earlier form of the recipe stays until the new one is whole."""
+    new, old = (folder.with_name(f".{folder.name}.{ending}") for ending in ("new", "old"))
+    _finish_swap(folder, new, old)
+    record = read_record(folder)
+    if record is None:
+        write_folder(job, folder)
+    elif not record.matches(folder):
+        raise InputError(f"{folder} was changed after it was converted. Remove it to convert it again.")
+    elif record.fingerprint == job.fingerprint():
+        notice(f"{folder} is up to date")
+    else:
+        notice(f"{folder} came from another source or other options, and is made anew")
+        if (earlier := read_record(new)) and earlier.fingerprint != job.fingerprint():
+            shutil.rmtree(new)
+        write_folder(job, new)
+        folder.rename(old)
+        _finish_swap(folder, new, old)
+
+
+def _finish_swap(folder: Path, new: Path, old: Path) -> None:
+    """Every step can be taken again after a kill. The user's own files, such as a card, move over."""
+    if not old.is_dir():
+        return
+    if not folder.exists():
+        new.rename(folder)
+    if record := read_record(old):
+        ours = {*_DERIVED, *(Path(name).parts[0] for name in record.files)}
+        for entry in old.iterdir():
+            if entry.name not in ours:
+                entry.replace(folder / entry.name)
+    shutil.rmtree(old)
+
+
+def _write_recipe(job: Job, name: str, variant: Variant, folder: Path) -> None:
+    """`convert` wrote the options. This adds the variant's name, gates and KV table, and no repo."""
+    source = job.checkpoint.source
+    recipe = recipe_of(source.id, source.revision, job.options)
+    [table] = recipe["variants"].values()
+    if gates := variant.gates.given():
+        table["gates"] = gates
+    if variant.kv:
+        table["kv"] = variant.kv.given()
+    if _kv_table(folder / RECIPE) != table.get("kv"):
+        for stale in (kv.PROFILE, kv.PLOT):
+            (folder / stale).unlink(missing_ok=True)
+    (folder / RECIPE).write_text(tomli_w.dumps(recipe | {"variants": {name: table}}), encoding="utf-8")
+
+
+def _kv_table(recipe: Path) -> dict[str, Any] | None:
+    with suppress(InputError, ValueError, LookupError, AttributeError):
+        [table] = tomllib.loads(read_text(recipe))["variants"].values()
+        return table.get("kv")
+    return None
+
+
+def _report(variant: Variant, folder: Path) -> Report:
+    gates = variant.gates.model_dump()
+    settings = checked_settings(**gates)
+    with suppress(InputError):
+        report = read_report(folder)
+        if report and report.settings == settings and not report.changed_files(folder):
+            notice(f"The report of {folder} is up to date")
+            return report
+    return verify(folder, trust_remote_code=variant.trust_remote_code, **gates)
