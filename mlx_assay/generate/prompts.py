@@ -45,9 +45,13 @@ def image_prompt(runner: Runner, text: str, images: Sequence[str]) -> Prompt:
 
     if runner.family.image_inputs is None:
         raise InputError("This model does not take images. Leave out --image.")
+    if not runner.ranks.leads:
+        # Only the first part sees images, so only its machine needs them.
+        return Prompt(runner.ranks.from_leader(None))
     inputs = runner.family.image_inputs(runner.checkpoint, text, [open_image(Path(path)) for path in images])
     return Prompt(
-        inputs.pop("input_ids")[0].tolist(), {name: mx.array(value) for name, value in inputs.items()}
+        runner.ranks.from_leader(inputs.pop("input_ids")[0].tolist()),
+        {name: mx.array(value) for name, value in inputs.items()},
     )
 
 
