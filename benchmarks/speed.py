@@ -1,6 +1,8 @@
 """Time 4-bit conversion beside its peers, each as a whole process, in turn, from a warm file cache.
 
-python -m benchmarks.speed WORK_FOLDER [--inputs NAME...] [--tools NAME...] [--repeats 3]
+python -m benchmarks.speed WORK_FOLDER [--inputs NAME...] [--tools NAME...] [--repeats 3] [--plot FILE]
+
+The work folder keeps the last race on each input, and the table shows them all.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import psutil
 from huggingface_hub import snapshot_download
 
 from benchmarks.gguf_input import write_gguf
@@ -79,6 +82,9 @@ def source_for(name: str, work: Path) -> Path:
 
 def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
     source, output, gguf = source_for(name, work), work / "output", work / f"{name}.gguf"
+    if size_of(source) > psutil.virtual_memory().total:
+        print(f"Skipping the peers on {name}, which is larger than this machine's memory.", file=sys.stderr)
+        tools = [tool for tool in tools if tool in (OURS, "floor")]
     if "llama-quantize" in tools and not gguf.exists():
         write_gguf(source, gguf)
     programs, floor = Path(sys.executable).parent, Path(__file__).with_name("floor.py")
@@ -97,14 +103,40 @@ def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
     return runs
 
 
+def grouped(runs: list[Run]) -> dict[tuple[str, str], list[Run]]:
+    groups: dict[tuple[str, str], list[Run]] = {}
+    for run in runs:
+        groups.setdefault((run.input, run.tool), []).append(run)
+    return groups
+
+
+def plot(runs: list[Run], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    groups, names = grouped(runs), list(dict.fromkeys(run.input for run in runs))
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, label, value in (
+        (panels[0], "Seconds", lambda run: run.seconds),
+        (panels[1], "Peak RSS, MB", lambda run: run.peak_bytes / 1e6),
+    ):
+        for place, tool in enumerate(TOOLS):
+            rows = [row for row, name in enumerate(names) if (name, tool) in groups]
+            medians = [statistics.median(map(value, groups[names[row], tool])) for row in rows]
+            axes.plot(medians, rows, "oDs|"[place], markersize=8, label=tool)
+        axes.set(xlabel=label, xscale="log", yticks=range(len(names)), yticklabels=names)
+        axes.grid(alpha=0.3)
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(TOOLS))
+    figure.savefig(path, dpi=110)
+
+
 def table(runs: list[Run]) -> str:
     lines = [
         "| Input | Tool | Seconds (range) | ÷ ours | Peak RSS, MB | Output, MB |",
         "|---|---|--:|--:|--:|--:|",
     ]
-    groups: dict[tuple[str, str], list[Run]] = {}
-    for run in runs:
-        groups.setdefault((run.input, run.tool), []).append(run)
+    groups = grouped(runs)
     for (name, tool), group in groups.items():
         seconds = [run.seconds for run in group]
         ratio = statistics.median(seconds) / statistics.median(run.seconds for run in groups[name, OURS])
@@ -121,9 +153,10 @@ def main() -> None:
     inputs = [*HUB_INPUTS, *RANDOM_INPUTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--inputs", nargs="+", choices=inputs, default=inputs)
+    parser.add_argument("--inputs", nargs="*", choices=inputs, default=inputs)
     parser.add_argument("--tools", nargs="*", choices=TOOLS[1:], default=TOOLS[1:])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     tools = [OURS, *arguments.tools]
     if "llama-quantize" in tools and not shutil.which("llama-quantize"):
@@ -132,8 +165,13 @@ def main() -> None:
         )
         tools.remove("llama-quantize")
     arguments.work.mkdir(parents=True, exist_ok=True)
-    runs = [run for name in arguments.inputs for run in race(name, tools, arguments.repeats, arguments.work)]
-    (arguments.work / "speed.json").write_text(json.dumps([asdict(run) for run in runs], indent=1))
+    for name in arguments.inputs:
+        raced = race(name, tools, arguments.repeats, arguments.work)
+        (arguments.work / f"{name}.json").write_text(json.dumps([asdict(run) for run in raced], indent=1))
+    kept = [file for name in inputs if (file := arguments.work / f"{name}.json").exists()]
+    runs = [Run(**run) for file in kept for run in json.loads(file.read_text())]
+    if arguments.plot:
+        plot(runs, arguments.plot)
     print(table(runs))
 
 

@@ -11,8 +11,9 @@ from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.convert.in_memory import converted_model
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
+from mlx_assay.distributed.parts import own_folder
 from mlx_assay.distributed.ranks import Ranks
-from mlx_assay.distributed.share import load_share, own_folder
+from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.family import Family, family_for
