@@ -37,14 +37,26 @@ def probe_flags(command: Any) -> Any:
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
 @click.option("--long", is_flag=True, help="Go past the sliding window and the RoPE limit, however slow.")
 @click.option("--stream", is_flag=True, help="Keep at most two of the source's weight files on disk.")
+@click.option(
+    "--parallel",
+    type=click.Choice(["pipeline", "tensor"], case_sensitive=False),
+    default="pipeline",
+    help="How ranks share the model under mlx.launch.",
+)
 @click.option("-o", "--output", metavar="DIR", help="Where the report goes.  [default: the folder]")
 @json_option
-def command(folder: str, as_json: bool, **flags: Any) -> None:
+def command(folder: str, parallel: str, as_json: bool, **flags: Any) -> None:
     """Compare any MLX folder or Hub repo with its PyTorch source, and find where it departs."""
+    from mlx_assay.distributed.parts import split_parts
     from mlx_assay.distributed.ranks import this_rank
     from mlx_assay.verify import verify
 
-    report = verify(folder, **flags)
+    if this_rank().size > 1 or split_parts(folder):
+        from mlx_assay.verify.across import verify_across
+
+        report = verify_across(folder, parallel, **flags)
+    else:
+        report = verify(folder, **flags)
     if this_rank().leads and as_json:
         print_json(report.model_dump(mode="json"))
     elif this_rank().leads:

@@ -6,7 +6,7 @@ from functools import partial
 from mlx_assay.checkpoint import Config
 from mlx_assay.models.family import own_families
 from mlx_assay.verify.config_causes import config_cause, differing_keys
-from mlx_assay.verify.distance import Gap, gap
+from mlx_assay.verify.distance import RECURRENT_SLACK, Gap, gap, is_recurrent
 from mlx_assay.verify.expected import Arrays, Expected
 from mlx_assay.verify.fault import UNEXPLAINED, Fault
 from mlx_assay.verify.layerwise import locate
@@ -14,7 +14,7 @@ from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.runner import Outputs
 from mlx_assay.verify.subject import Build, Subject
 
-_SLIGHT = 200
+_LIKE_BFLOAT16 = 200
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ class Departure:
 
     @property
     def is_slight(self) -> bool:
-        """Whether only a known and small difference can cause it, and it is no more than bfloat16 would."""
-        known = self.known_differences
-        return self.gap.excess <= _SLIGHT and any(sentence.endswith("(a small error)") for sentence in known)
+        """Whether a small and known difference between the two definitions covers it."""
+        if any(sentence.endswith("(a small error)") for sentence in self.known_differences):
+            return self.gap.excess <= _LIKE_BFLOAT16
+        return is_recurrent(self.subject.source.config) and self.gap.excess <= RECURRENT_SLACK
 
     def _outputs(self, config: Config) -> Outputs:
         twin = self.subject.twin(config, self.build)

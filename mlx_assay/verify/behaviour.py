@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_assay.models.arrays import mlx_dtype
 from mlx_assay.quantize.kv import make_cache
-from mlx_assay.verify.distance import gap, mean_kl
+from mlx_assay.verify.distance import RECURRENT_SLACK, gap, mean_kl
 from mlx_assay.verify.fault import UNEXPLAINED, Fault
 from mlx_assay.verify.layerwise import is_mixture
 from mlx_assay.verify.probes import Probe
@@ -114,4 +114,4 @@ def _last_logits(runner: Runner, ids: np.ndarray) -> tuple[np.ndarray, float]:
         return call.run()
 
     logits = runner.forward(Probe.of("last", ids, keep=1), noting)["logits"]
-    return logits, _MIXTURE_SLACK if any(mixtures) else 2
+    return logits, _MIXTURE_SLACK if any(mixtures) else RECURRENT_SLACK

@@ -10,6 +10,7 @@ from mlx_assay.models.load import load_tokenizer, stop_ids
 from mlx_assay.verify.fault import Fault
 from mlx_assay.verify.probes import chat_text, conversation, plain_texts
 from mlx_assay.verify.report import Check
+from mlx_assay.verify.subject import Subject
 
 _LICENCES = ("licen[cs]e*", "copying*")
 _OTHER_FILES = (*_LICENCES, "notice*", "use_policy*", "generation_config.json", "*processor_config.json")
@@ -18,10 +19,9 @@ _AWKWARD = "  two spaces,\ttab\r\n\n1234567.89 ÀÉ ﬁ 🙂 UPPER lower's <b> "
 _CLASS_KEYS = ("auto_map", "processor_class", "image_processor_type", "feature_extractor_type")
 
 
-def check_companions(
-    folder: Checkpoint, source: Checkpoint, tokenizer: Any, *, trust_remote_code: bool
-) -> Iterator[Check | Fault]:
+def check_companions(subject: Subject, tokenizer: Any, *, trust_remote_code: bool) -> Iterator[Check | Fault]:
     """`tokenizer` is the source's, or None if it has none."""
+    folder, source = subject.folder, subject.source.checkpoint
     if tokenizer is not None:
         try:
             same = _tokenizer_files(folder) == _tokenizer_files(source)
@@ -34,7 +34,7 @@ def check_companions(
             yield _token_ids(ours, tokenizer)
             yield _chat_template(ours, tokenizer)
             yield _stop_ids(stop_ids(folder, ours), stop_ids(source, tokenizer), tokenizer)
-    if wanted := _processor_settings(source):
+    if (wanted := _processor_settings(source)) and not subject.lost_sight:
         yield _processor(_processor_settings(folder), wanted)
     if licences := _named(source, _LICENCES):
         if _named(folder, _LICENCES):

@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlx_assay.checkpoint import Config
 from mlx_assay.verify.expected import Arrays
+from mlx_assay.verify.lengths import text_section
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.runner import Outputs
 
 CHUNK_ROWS = 16
+# PyTorch runs a recurrence in chunks and MLX token by token, which rounds quite differently.
+RECURRENT_SLACK = 10
 
 
 class Gap(NamedTuple):
@@ -20,6 +24,11 @@ class Gap(NamedTuple):
     @property
     def agrees(self) -> bool:
         return self.excess <= 1
+
+
+def is_recurrent(config: Config) -> bool:
+    section = text_section(config)
+    return "linear_attention" in (section.get("layer_types") or ()) or "linear_num_key_heads" in section
 
 
 def gap(probe: Probe, got: Outputs, wanted: Outputs | Arrays) -> Gap:

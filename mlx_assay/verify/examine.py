@@ -2,7 +2,9 @@
 
 import math
 import platform
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -39,6 +41,19 @@ from mlx_assay.verify.verdict import conclude
 _PACKAGES = ("mlx", "mlx-lm", "torch", "transformers")
 
 
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """It warns of sound configs, such as Phi-3.5-MoE's, each time that it reads one."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
 def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Report:
     folder, source = subject.folder, subject.source.checkpoint.source
     report = Report(
@@ -54,7 +69,7 @@ def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Repo
         | {package: version(package) for package in _PACKAGES}
         | {"platform": f"{platform.system()} {platform.machine()}, {mx.default_device().type.name.upper()}"},
     )
-    with ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, _quiet_transformers():
         hashes = pool.submit(file_hashes, folder.source)
         weights = fitted_weights(subject)
         findings = [weights] if isinstance(weights, Fault) else _run(subject, weights, cache, ask, report)
@@ -100,10 +115,7 @@ def _run(
         stock = check_stock(subject, exact, trial.expected, measured.outputs)
         findings += [*([stock] if isinstance(stock, Fault) else stock), *measured.findings]
     findings += trial.checks
-    source = subject.source.checkpoint
-    findings += check_companions(
-        subject.folder, source, trial.tokenizer, trust_remote_code=ask.trust_remote_code
-    )
+    findings += check_companions(subject, trial.tokenizer, trust_remote_code=ask.trust_remote_code)
 
     scored = [measured.scores[probe] for probe in (*trial.windows, *trial.exact) if probe in measured.scores]
     loss = summarize(scored, report.settings.max_kl)
@@ -140,7 +152,7 @@ def _arithmetic(measured: Measurements) -> list[Check | Fault]:
         if fault := departure.config_fault():
             return [*findings, fault]
         if departure.is_slight:
-            continue  # The stock runtime's check warns of it.
+            continue
         if not (fault := departure.definition_fault()):
             detail = (
                 f"Rounding tipped a router's tie on the {probe.kind} probe. Each layer agrees but for that."

@@ -4,6 +4,7 @@ from dataclasses import astuple
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
+from mlx_assay.models.family import role_by_name
 from mlx_assay.models.mapping import map_tensors
 from mlx_assay.verify.config_causes import config_cause
 from mlx_assay.verify.fault import Fault, module_of
@@ -19,7 +20,9 @@ def fitted_weights(subject: Subject) -> dict[str, Stored] | Fault:
     if not isinstance(found, Fault):
         return found
     cause = config_cause(subject, lambda config: not isinstance(_fit(subject, config), Fault))
-    return Fault(found.module, "config", f"{cause} {found.cause}") if cause else found
+    if cause is None:
+        return found
+    return Fault(found.module, "head" if found.kind == "head" else "config", f"{cause} {found.cause}")
 
 
 def metadata_fault(config: Config, weights: dict[str, Stored]) -> Fault | None:
@@ -46,11 +49,20 @@ def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
         return Fault("config.json", "load", f"The model does not load: {error}")
     if any(name.endswith(".global_scale") for name in tensors):
         raise InputError("Weights with a global scale cannot be verified. Convert the source with mlx-assay.")
-    weights = {}
-    for name, shape in Layout(model).shapes.items():
+    weights, layout = {}, Layout(model)
+    if lost := subject.layout.layers[len(layout.layers) :]:
+        return Fault(lost[0], "missing", f"The source's layer {len(layout.layers)} is missing.")
+    has_head = any(name.endswith("lm_head.weight") for name in subject.folder.tensors)
+    if (
+        "lm_head.weight" in subject.source.checkpoint.tensors
+        and not has_head
+        and "lm_head.weight" in layout.shapes
+    ):
+        return Fault("lm_head", "head", "The source's own head is lost: lm_head.weight is missing.")
+    for name, shape in layout.shapes.items():
         module = module_of(name)
         if name not in tensors:
-            if name.endswith("lm_head.weight"):
+            if role_by_name(module) == "head":
                 return Fault(module, "head", f"The head is lost: it is not tied, and {name} is missing.")
             return Fault(module, "missing", f"The tensor {name} is missing.")
         if (original := subject.original(name)) is None or original.shape != shape:

@@ -122,8 +122,8 @@ def _inside(
             for name in _spellings(call.path.removeprefix(f"{block}.")):
                 before = _errors(call.input, inside, f"inside.{name}.in")
                 after = _errors(first_array(output), inside, f"inside.{name}.out")
-                if before is not None and after is not None and after.max() > max(allowed, 10 * before.max()):
-                    culprits.append(call.path)
+                if before is not None and after is not None and before.max() <= allowed:
+                    culprits.extend([call.path] if after.max() > max(allowed, 10 * before.max()) else [])
         return output
 
     runner.run([lambda: runner.forward(probe, comparing)])

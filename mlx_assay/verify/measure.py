@@ -11,7 +11,7 @@ from mlx_assay.verify import behaviour
 from mlx_assay.verify.distance import Gap, gap
 from mlx_assay.verify.fault import Fault
 from mlx_assay.verify.layerwise import Watch
-from mlx_assay.verify.lengths import limits, rope_scaling
+from mlx_assay.verify.lengths import limits, rope_scaling, text_section
 from mlx_assay.verify.loss import Scores, score
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.report import Check, Greedy, LayerError
@@ -116,6 +116,8 @@ class Measurements:
 
     def _behaviours(self, runner: Runner) -> list[Callable[[], object]]:
         config, first = self.subject.source.config, self.trial.exact[0]
+        if text_section(config).get("use_bidirectional_attention") is True:
+            return []  # A prompt attends both ways, so that feeding it in pieces rightly changes it.
         brief = Probe.of("short", first.ids[:_DECODED_TOKENS])
         passes: list[Callable[[], object]] = [
             partial(behaviour.cached_decoding, runner, brief, len(brief.ids) - 1)

@@ -9,6 +9,7 @@ from pathlib import Path
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.source import open_source
 from mlx_assay.errors import InputError
+from mlx_assay.models.part_file import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.verify.examine import examine
 from mlx_assay.verify.expected import reference_cache
@@ -38,13 +39,10 @@ def verify(
     settings = checked_settings(max_kl, kv_bits, text, image, long)
     ask = Ask(as_path(text), as_path(image), long, stream, trust_remote_code)
     checkpoint = open_folder(folder)
-    destination = _destination(checkpoint, output)
+    destination = destination_for(checkpoint, output)
     with subject_of(checkpoint, source, revision, stream=stream) as subject, reference_cache() as cache:
         report = examine(subject, cache, ask, settings)
-    from mlx_assay.verify.page import render
-
-    write_whole(destination / PAGE, render(report))
-    write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
+    write_report(report, destination)
     return report
 
 
@@ -65,6 +63,8 @@ def as_path(path: str | Path | None) -> Path | None:
 
 def open_folder(folder: str | Path) -> Checkpoint:
     checkpoint = open_checkpoint(folder)
+    if PART_FILE in checkpoint.source.files:
+        raise InputError(f"{folder} is one part. Give the folder that holds all the parts.")
     if checkpoint.decoded_from or not all(
         name.endswith(".safetensors") for name in checkpoint.shard_of.values()
     ):
@@ -83,6 +83,13 @@ def subject_of(
         yield open_subject(folder, files)
 
 
+def write_report(report: Report, destination: Path) -> None:
+    from mlx_assay.verify.page import render
+
+    write_whole(destination / PAGE, render(report))
+    write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
+
+
 def write_whole(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
@@ -93,7 +100,7 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _destination(folder: Checkpoint, output: str | Path | None) -> Path:
+def destination_for(folder: Checkpoint, output: str | Path | None) -> Path:
     if output is None and folder.source.revision is not None:
         raise InputError(f"{folder.source.id} is on the Hub, so its report needs a place. Add -o DIR.")
     destination = Path(folder.source.id if output is None else output).expanduser()

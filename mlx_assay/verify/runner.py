@@ -120,7 +120,8 @@ class Runner:
         for part in order:
             self._free(part)
         for path, module in self.modules.items():
-            if path and "_intercept" not in vars(module):
+            # A module with no weights, such as an activation, may be shared with other models.
+            if path and "_intercept" not in vars(module) and next(_slots(module), None):
                 need = partial(self._turns.need, path) if path in large else None
                 vars(module).update(_intercept=partial(self._call, path), _need=need)
                 module.__class__ = _watched(type(module))

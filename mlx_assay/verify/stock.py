@@ -67,12 +67,13 @@ def _measure_vlm(subject: Subject, ours: dict[Probe, Outputs]) -> str:
     probe = next((probe for probe in ours if probe.kind == "image"), None)
     if probe is None or subject.weight_count > _MOST_VLM_WEIGHTS:
         return " This was not measured, since mlx-vlm would hold the whole model in float32."
+    folder = subject.folder.source.path("config.json").parent
     try:
-        logits = stock_logits(subject.folder.source.path("config.json").parent, dict(probe.inputs))
-    except InputError:
-        return " This was not measured, since mlx-vlm is not installed or cannot open the folder."
-    error = gap(probe, {"logits": logits[0, -probe.keep :]}, ours[probe]).absolute
-    return f" Its largest logit error on the image is {error:.2g}."
+        logits = stock_logits(folder, dict(probe.inputs))
+    except InputError as error:
+        return f" It could not be measured: {error}".replace(str(folder), folder.name)
+    found = gap(probe, {"logits": logits[0, -probe.keep :]}, ours[probe])
+    return "" if found.agrees else f" Its largest logit error on the image is {found.absolute:.2g}."
 
 
 def _checks(differences: list[str], measured: str) -> list[Check]:

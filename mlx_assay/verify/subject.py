@@ -48,6 +48,13 @@ class Subject:
         return Layout(self.source.model)
 
     @property
+    def lost_sight(self) -> bool:
+        """mlx-lm converts a vision model's decoder alone."""
+        has_tower = any(role_by_name(name) == "tower" for name in self.folder.tensors)
+        is_vision_model = self.source.family.runtime == "mlx-vlm"
+        return is_vision_model and not has_tower and not family_for(self.folder.config).image_inputs
+
+    @property
     def weight_count(self) -> int:
         return sum(math.prod(shape) for shape in self.layout.shapes.values())
 

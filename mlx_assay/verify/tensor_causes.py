@@ -58,8 +58,10 @@ def _causes(subject: Subject, name: str, stored: Stored, evidence: Evidence) -> 
     yield from _another_tensor(subject, name, evidence)
     if got.shape != wanted.shape:
         return
-    if stored.width:
-        yield from _wrong_scales(stored, evidence)
+    if got.ndim == 4 and evidence.fits(got, wanted.swapaxes(1, 2)):
+        yield "transposed", "has its kernel's height and width transposed"
+    if got.ndim == 4 and evidence.fits(got, np.moveaxis(wanted, -1, 1).reshape(got.shape)):
+        yield "transposed", "was reshaped to channels last, and should have been transposed"
     if got.ndim > 1 and evidence.fits(got, wanted.swapaxes(-1, -2).reshape(got.shape)):
         yield "transposed", "holds its values in transposed order"
     offset, factor = float((got - wanted).mean()), float(np.vdot(got, wanted) / np.vdot(wanted, wanted))
@@ -70,6 +72,11 @@ def _causes(subject: Subject, name: str, stored: Stored, evidence: Evidence) -> 
         yield "offset", f"has {what} of {offset:+.2g} from the source's"
     if evidence.fits(got, factor * wanted):
         yield "scaled", f"is the source's scaled by {factor:.3g}"
+    if got.ndim > 1 and (lost := np.flatnonzero(_filled(wanted) & ~_filled(got))).size:
+        what = "expert" if got.ndim == 3 else "row"
+        yield "zeros", f"has lost {what} {lost[0]}, which holds only zeros ({lost.size} in all)"
+    if stored.width:
+        yield from _wrong_scales(stored, evidence)
     if got.ndim == 1 and (got == got[0]).all():
         yield "constant", f"is lost: every value is {got[0]:g}"
     if (
@@ -108,7 +115,7 @@ def _wrong_scales(stored: Stored, evidence: Evidence) -> Iterator[Cause]:
     wrong = [
         kind for kind, a, b in zip(("scales", "biases"), parts[1:], plain[1:], strict=False) if (a != b).any()
     ]
-    if wrong and (parts[0] == plain[0]).mean() > 0.9:
+    if wrong and np.array_equal(parts[0], plain[0]):
         swapped = len(parts) == 3 and np.array_equal(parts[1], plain[2])
         problem = "scales and biases are swapped" if swapped else f"{' and '.join(wrong)} are not"
         yield "metadata", f"has wrong quantization metadata: its codes are right, but its {problem}"
@@ -123,8 +130,6 @@ def _wrong_experts(evidence: Evidence) -> Iterator[Cause]:
             yield "experts", f"has misordered experts: expert {worst} holds the source's expert {other}"
     if one.fits(one.got, one.wanted.T.reshape(one.got.shape)):
         yield "transposed", f"has expert {worst} transposed"
-    if not one.got.any():
-        yield "zeros", f"has lost expert {worst}, which holds only zeros"
     yield from _permuted(one, is_router=False)
 
 
@@ -147,6 +152,12 @@ def _permuted(evidence: Evidence, *, is_router: bool) -> Iterator[Cause]:
         if axis == "rows" and (np.abs(origins - moved) == len(got) / 2).all():
             yield "permuted", "has its rows permuted: its two fused halves are swapped"
         yield "permuted", f"has its {axis} permuted: number {moved[0]} holds the source's {origins[0]}"
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    """For each row or expert. Quantized zeros decode to at most 1e-7."""
+    flat = values.reshape(len(values), -1)
+    return np.maximum(flat.max(1), -flat.min(1)) > 1e-6
 
 
 def _noise(stored: Stored) -> float:

@@ -53,7 +53,7 @@ class Trial:
 def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
     source, family = subject.source.checkpoint, subject.source.family
     predicts = not hasattr(subject.source.model, "outputs")
-    if ask.image and not family.image_inputs:
+    if ask.image and (not family.image_inputs or subject.lost_sight):
         raise InputError("This model takes no images. Leave out --image.")
     if ask.text and not predicts:
         raise InputError("This model predicts no text. Leave out --text.")
@@ -77,7 +77,10 @@ def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
         if tokenizer is None:
             detail = "The source has no tokenizer, so random ids stood in for text."
             checks.append(Check(name="token ids", status="warning", detail=detail))
-    if family.image_inputs:
+    if subject.lost_sight:
+        detail = "The folder lacks the source's vision tower, and takes text only."
+        checks.append(Check(name="image", status="warning", detail=detail))
+    elif family.image_inputs:
         from mlx_assay.models.vision.images import open_image
         from mlx_assay.models.vision.picture import default_picture
 

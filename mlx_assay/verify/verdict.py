@@ -6,8 +6,10 @@ from mlx_assay.verify.report import Report
 def conclude(report: Report) -> Report:
     limit, loss = report.settings.max_kl, report.loss
     if fault := report.first_divergence:
-        place = fault.module if fault.layer is None else f"layer {fault.layer}, {fault.module}"
-        report.verdict = f"This is not the source's model. It first departs at {place}. {fault.cause}"
+        places = [] if fault.layer is None else [f"layer {fault.layer}"]
+        places += [] if fault.module in fault.cause else [fault.module]
+        where = f": it first departs in {', '.join(places)}" if places else ""
+        report.verdict = f"This is not the source's model{where}. {fault.cause}"
     elif loss and not loss.passed:
         where, kl = ("", loss.kl) if loss.kl > limit else (" on the image", loss.by_kind[-1].kl)
         advice = (
