@@ -1,9 +1,10 @@
 """Each family's largest float32 logit error against PyTorch: ours, and the stock runtime's.
 
 The models are small and random. Phi-3-Vision has the real ViT-L/14 tower, the only one that mlx-vlm opens,
-and so takes two minutes and 4 GB.
+and so takes minutes. An argument keeps only the cases whose description holds it.
 """
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,13 +74,16 @@ def main() -> None:
     print("| Case | Ours | Stock | At 4 bits, stock against ours |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for name, source, options, inputs in cases(Path(scratch)):
+            if "".join(sys.argv[1:]) not in name:
+                continue
             floats, quantized = (
                 convert(source, f"{source}-{len(options)}-{bits}", bits=bits, **options).folder
                 for bits in (None, 4)
             )
             truth = expected(source, inputs)
             gaps = [ours(floats, inputs) - truth, stock(floats, inputs) - truth]
-            gaps.append(stock(quantized, inputs) - ours(quantized, inputs))
+            if "pixel_values" not in inputs:  # The tower keeps its floats, and is slow.
+                gaps.append(stock(quantized, inputs) - ours(quantized, inputs))
             print(f"| {name} |", *(f"{np.abs(gap).max():.2g} |" for gap in gaps), flush=True)
 
 

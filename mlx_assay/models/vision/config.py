@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -32,8 +33,8 @@ def translate_config(checkpoint: Checkpoint) -> Config:
         if "rope_local_base_freq" in text and "rope_theta" in text:
             text["rope_global_base_freq"] = text["rope_theta"]
         if model_type in _FLAT:
-            config |= {key: text[key] for key in _fields(definition.TextConfig) if key in text}
-            config["model_type"] = model_type
+            config = config | text | {"model_type": model_type}
+            config = {key: config[key] for key in config if key not in ("text_config", "rope_parameters")}
     # mlx-vlm knows Qwen's towers by the names that transformers 4 gave them.
     if model_type.startswith("qwen") and vision and vision.get("model_type") == f"{model_type}_vision":
         vision["model_type"] = model_type
@@ -43,11 +44,12 @@ def translate_config(checkpoint: Checkpoint) -> Config:
 def _with_defaults(config: Config, definition: ModuleType) -> Config:
     """Write in what transformers assumes for each key that mlx-vlm reads, since their defaults differ."""
     try:
-        full = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)).to_dict()
+        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
     # Its validators raise classes of their own.
     except Exception as error:
         cause = " ".join(str(error).split())
         raise InputError(f"config.json does not describe a {config['model_type']} model: {cause}") from None
+    full = _values(parsed)
     text = full.get("text_config") or {}
     filled = _filled(config, definition.ModelConfig, full, text)
     for key, section in full.items():
@@ -56,6 +58,19 @@ def _with_defaults(config: Config, definition: ModuleType) -> Config:
             # The two libraries disagree on which keys belong to the text model and which to the whole.
             filled[key] = _filled(config.get(key) or {}, reader, section, full if section is text else {})
     return filled
+
+
+def _values(parsed: Any) -> Config:
+    """A transformers config's settings, each under all of its names."""
+    values = parsed.to_dict()
+    for key in values:
+        if isinstance(section := getattr(parsed, key, None), transformers.PreTrainedConfig):
+            values[key] = _values(section)
+    values = {alias: values.get(key) for alias, key in parsed.attribute_map.items()} | values
+    if not values.get("head_dim") and values.get("hidden_size") and values.get("num_attention_heads"):
+        with suppress(TypeError):  # A tower with stages has a list of each.
+            values["head_dim"] = values["hidden_size"] // values["num_attention_heads"]
+    return values
 
 
 def _filled(given: Config, reader: Any, *sources: Config) -> Config:

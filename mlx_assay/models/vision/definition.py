@@ -88,6 +88,10 @@ def _logits(
         raise InputError(
             "This is an encoder-decoder model. Convert it with --no-verify, and run it in mlx-vlm."
         )
+    # These count from 0, whereas a saved prompt's cache starts later and a padded row's earlier.
+    offsets = [layer.offset for layer in cache or () if hasattr(layer, "offset")]
+    if offsets and "position_ids" in seen:
+        seen["position_ids"] = seen["position_ids"] + mx.array(offsets[0]).reshape(-1, 1)
     output = language(ids, cache=cache, **seen)
     if cache:
         states = output.cross_attention_states

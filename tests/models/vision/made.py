@@ -15,7 +15,7 @@ from tests.models import phi
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 1}
 VISION = "model.vision_embed_tokens."
 LLAVA_TEMPLATE = (
-    "{% for m in messages %}<|{{ m.role }}|>{% for part in m.content %}"
+    "<s>{% for m in messages %}<|{{ m.role }}|>{% for part in m.content %}"
     "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}</s>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
@@ -34,7 +34,7 @@ def save_tokenizer(folder, template="<s> $A"):
     tokenizer.save_pretrained(folder)
 
 
-def save_phi3_v(folder, *, tower=TOWER, crops=4, limit=4096, dtype=torch.float32, **overrides):
+def save_phi3_v(folder, *, tower=TOWER, crops=4, limit=1024, dtype=torch.float32, **overrides):
     """Microsoft's layout and config. `limit` is LongRoPE's."""
     settings = {"original_max_position_embeddings": limit, "max_position_embeddings": 32 * limit}
     rope = phi.longrope() | {"type": "su"}

@@ -103,7 +103,11 @@ MAKERS = {
             "vision_config": TOWER | {"model_type": "pixtral", "image_size": 224, "hidden_act": "silu"},
         },
         "processor": {"processor_class": "PixtralProcessor", "patch_size": 14, "spatial_merge_size": 2},
-        "images": {"image_processor_type": "PixtralImageProcessor", "patch_size": 14},
+        "images": {
+            "image_processor_type": "PixtralImageProcessor",
+            "patch_size": 14,
+            "size": {"longest_edge": 224},
+        },
         "tokens": {
             "image_token": "[IMG]",
             "image_break_token": "[IMG_BREAK]",

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from mlx_lm.models.cache import KVCache
 from safetensors.torch import load_file, save_file
 
 from mlx_assay.checkpoint import open_checkpoint
@@ -17,6 +18,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.models.family import family_for
 from mlx_assay.models.vision import stock
+from mlx_assay.quantize.kv import make_cache
 from tests import tiny
 from tests.models.vision import made, others
 
@@ -87,6 +89,18 @@ def test_mlx_vlm_opens_each_output_and_a_second_conversion_changes_nothing(conve
     scaled = [name for name in open_checkpoint(quantized).tensors if name.endswith(".scales")]
     assert scaled and all(name.startswith("language_model.") for name in scaled)
     assert np.abs(stock.stock_logits(quantized, inputs) - logits(load_model(quantized), inputs)).max() < 1e-4
+
+
+def test_qwens_positions_follow_a_restored_cache_and_a_padded_row(converted):
+    model, ids = load_model(converted("qwen2_5_vl")[1]), mx.array(tiny.IDS)
+    expected, cache = model(ids), model.make_cache()
+    model(ids[:, :30], cache)
+    restored = [KVCache.from_state((*layer.state, 30)) for layer in cache]
+    assert mx.abs(model(ids[:, 30:], restored) - expected[:, 30:]).max() < 1e-4
+
+    rows, padded = mx.concatenate([ids, mx.roll(ids, 9, axis=1)]), make_cache(model, None, [0, 9])
+    model(rows[:, :-1], padded)
+    assert mx.abs(model(rows[:, -1:], padded)[1, 0] - expected[0, -10]).max() < 1e-4
 
 
 def test_mlx_vlm_does_misplace_llava_nexts_tokens(converted):
