@@ -14,7 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mlx_assay.generate import generate
+from click.testing import CliRunner
+
+from mlx_assay.cli import cli
 from mlx_assay.quantize.kv.prompts import save_prompt
 
 OPENING = "The keeper of the lighthouse wrote down each ship that passed, with its flag and its cargo. " * 3
@@ -31,14 +33,15 @@ model, tokenizer = mlx_lm.load(folder)
 model.set_dtype(mx.float32)
 def reply(path):
     ids = mx.array(tokenizer.encode(rest, add_special_tokens=False))
-    return [t for t, _ in generate_step(ids, model, prompt_cache=load_prompt_cache(path), max_tokens=count)]
+    return zip(*generate_step(ids, model, prompt_cache=load_prompt_cache(path), max_tokens=count))
 replies = []
 for ours, theirs, bits in jobs:
     cache = make_prompt_cache(model)
     model(mx.array([tokenizer.encode(opening)]), cache=cache)
     cache = [c.to_quantized(64, bits) if bits and type(c).__name__ == "KVCache" else c for c in cache]
     save_prompt_cache(theirs, cache, {"model": folder})
-    replies.append([reply(theirs), reply(ours)])
+    (expected, scores), (found, found_scores) = reply(theirs), reply(ours)
+    replies.append([expected, found, (scores[0] - found_scores[0]).abs().max().item()])
 print(json.dumps([mlx_lm.__version__, replies]))
 """
 
@@ -53,14 +56,15 @@ def exchange(folder: Path, layout: str, site: str, work: Path) -> None:
     environment = os.environ | {"PYTHONPATH": site}
     output = subprocess.check_output([sys.executable, "-c", STOCK, request], env=environment, text=True)
     version, replies = json.loads(output.splitlines()[-1])
-    for (_, theirs, bits), (expected, from_ours) in zip(jobs, replies, strict=True):
-        options = {"prompt_cache": theirs, "raw": True, "max_tokens": TOKENS, "kv_bits": 16}
-        from_theirs = generate(folder, " " + REST, **options).replies[0].tokens
+    for (_, theirs, bits), (expected, from_ours, gap) in zip(jobs, replies, strict=True):
+        flags = ["--prompt-cache", theirs, "--raw", "--max-tokens", str(TOKENS), "--kv-bits", "16", "--json"]
+        result = CliRunner().invoke(cli, ["generate", str(folder), "--prompt", " " + REST, *flags])
+        from_theirs = json.loads(result.stdout)["replies"][0]["tokens"]
         # Our reply ends at a stop token, and theirs does not.
         same = (from_ours == expected, bool(from_theirs) and from_theirs == expected[: len(from_theirs)])
+        case = f"{folder.name:20}{version:8}{bits or 16:3} bits"
         print(
-            f"{folder.name:20}{version:8}{bits or 16:3} bits  to it: {same[0]}  from it: {same[1]}",
-            flush=True,
+            f"{case}  to it: {same[0]} (log probabilities within {gap:.0e})  from it: {same[1]}", flush=True
         )
 
 

@@ -47,7 +47,8 @@ class Sizes:
                 continue
             tokens = min(context, cache.window or cache.chunk_size or context)
             for side, store in zip(SIDES, cache.stores, strict=False):
-                lanes.append(Lane(layer, side, *store.tail.shape[1::2], tokens, tokens < context))
+                _, heads, _, size = store.tail.shape
+                lanes.append(Lane(layer, side, heads, size, tokens, tokens < context))
         return cls(lanes, other, len(caches), float_bytes)
 
     def lane(self, lane: Lane, bits: int, setting: Setting) -> int:

@@ -139,6 +139,6 @@ def route_attention(model: nn.Module) -> None:
     """
     for name in {cls.__module__ for layer in model.modules() for cls in type(layer).__mro__}:
         names = vars(sys.modules[name]) if name in sys.modules else {}
-        stock = names.get("scaled_dot_product_attention")
+        stock: Any = names.get("scaled_dot_product_attention")
         if getattr(stock, "__module__", None) in ("mlx_lm.models.base", "mlx_vlm.models.base"):
             names["scaled_dot_product_attention"] = _Routed(stock)

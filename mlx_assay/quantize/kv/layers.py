@@ -10,6 +10,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import BatchRotatingKVCache, make_prompt_cache
 
 from mlx_assay.errors import InputError
+from mlx_assay.progress import notice
 from mlx_assay.quantize.kv.attention import route_attention
 from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
@@ -47,6 +48,8 @@ def quantize_cache(model: nn.Module, caches: list[Any], setting: Setting) -> lis
             f"The KV setting is for {len(setting.keys)} layers, and this model caches {depth}. "
             "Run `mlx-assay kv profile` again, or give --kv-bits."
         )
+    if len(caches) == depth and not any(kind(cache) in QUANTIZABLE for cache in caches):
+        notice("Note: this model's caches are all recurrent or composite, and stay in floats.")
     route_attention(model)
     return [
         packed_from(cache, setting.of_layer(layer), window) if kind(cache) in QUANTIZABLE else cache

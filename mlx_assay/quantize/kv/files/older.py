@@ -156,7 +156,9 @@ def _for_swift(cache: Any) -> tuple[str, list[mx.array], list[str]]:
             # Swift's recurrent models ask for this subclass, which has two slots.
             name = getattr(cache, "swift_class", None) or ("MambaCache" if len(cache.cache) == 2 else name)
             present = [index for index, slot in enumerate(cache.cache) if slot is not None]
-            rows = [[] if row is None else row.tolist() for row in (cache.left_padding, cache.lengths)]
+            rows: list[list[int]] = [
+                [] if row is None else row.tolist() for row in (cache.left_padding, cache.lengths)
+            ]
             lists = [present, *rows[: 2 if rows[1] else 1 if rows[0] else 0]]
             fields = [len(cache.cache), *(",".join(map(str, numbers)) for numbers in lists)]
         case "RotatingKVCache":
