@@ -83,8 +83,9 @@ def streamed(source: Path, output: Path, expected: dict[str, str]) -> None:
     # The record and the recipe name the source.
     differing = {name for name, digest in hashes(output).items() if expected[name] != digest}
     print(
-        f"Streaming {len(shards)} files, {sum(shards) / 1e6:.0f} MB: peak disk {peak / 1e6:.0f} MB, the output "
-        f"and {(peak - disk(output)) / max(shards):.2f} files. Only these differ: {sorted(differing)}"
+        f"Streaming {len(shards)} files, {sum(shards) / 1e6:.0f} MB: peak disk {peak / 1e6:.0f} MB, "
+        f"the output and {(peak - disk(output)) / max(shards):.2f} files. "
+        f"Only these differ: {sorted(differing)}"
     )
 
 

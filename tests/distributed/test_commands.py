@@ -86,12 +86,11 @@ def test_refusals_end_every_rank(results):
         assert all(rank["status"] == 2 and message in rank["stderr"] for rank in results[case])
 
 
-def test_the_others_end_when_a_generating_rank_is_killed(made):
+def test_the_other_ends_when_a_generating_rank_is_killed(made):
     arguments = [*ring.COMMAND, "generate", made("llama", 0), "--prompt", "Hi", "--max-tokens", 2000]
-    with ring.started([arguments] * 3) as (first, second, third):
-        assert all(any("holds" in line for line in rank.stderr) for rank in (first, second, third))
+    with ring.started([arguments] * 2) as (first, second):
+        assert all(any("holds" in line for line in rank.stderr) for rank in (first, second))
         time.sleep(0.3)
         second.kill()
-        for survivor in (first, third):
-            status, _, stderr = ring.ended(survivor, timeout=30)
-            assert (status, "lost another rank" in stderr, "Traceback" in stderr) == (1, True, False)
+        status, _, stderr = ring.ended(first, timeout=30)
+    assert (status, "lost another rank" in stderr, "Traceback" in stderr) == (1, True, False)

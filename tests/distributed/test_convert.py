@@ -75,6 +75,21 @@ def test_streaming_holds_few_shards_and_gives_the_same_bytes(hub, shards, tmp_pa
     assert hashes(tmp_path / "out") == usual(tmp_path)
 
 
+def test_verify_streams_the_source_too(hub, shards, tmp_path, monkeypatch):
+    folder = convert(REPO, tmp_path / "out", bits=8, stream=True).folder
+    held, download = [], huggingface_hub.hf_hub_download
+
+    def counted(*arguments, **named):
+        path = download(*arguments, **named)
+        held.append(len(list(tmp_path.glob("assets/**/*.safetensors"))))
+        return path
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", counted)
+    assert tiny.run("verify", folder, "--stream").exit_code == 0
+    assert max(held) == 2
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("*.safetensors"))
+
+
 def test_streaming_reads_the_users_cache_and_deletes_nothing_there(hub, shards, tmp_path):
     mine = [Path(huggingface_hub.hf_hub_download(REPO, name)) for name in sorted(shards)[1:5]]
     convert(REPO, tmp_path / "out", bits=4, group_size=32, stream=True)
