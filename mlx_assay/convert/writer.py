@@ -9,7 +9,8 @@ import os
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from typing import BinaryIO
 
 import numpy as np
@@ -94,7 +95,8 @@ def _write_pieces(
     threads = thread_count()
     # Executor.map would queue every piece at once, and so hold whatever the hashing has not caught up with.
     running: deque[Future[tuple[Piece, Piece, list[np.ndarray]]]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    pool = _pool(os.getpid(), threads)
+    try:
         for portion in portions:
             for tensor, start, stop in pieces(portion.tensor):
                 piece = Piece(tensor, max(start, portion.start), min(stop, portion.stop))
@@ -104,6 +106,14 @@ def _write_pieces(
                     yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        wait(running)
+
+
+@cache
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """One for each process, forks included: MLX never frees the stream of a thread that has used it."""
+    return ThreadPoolExecutor(threads)
 
 
 def _write_at(file: BinaryIO, data: memoryview, offset: int) -> None:
