@@ -19,17 +19,22 @@ def adopt_processor_template(tokenizer: Any, folder: Path) -> None:
 
     Such a template drops a message that is a string, with no error.
     """
-    from jinja2 import TemplateError
-
     if (path := folder / "chat_template.json").is_file():
         tokenizer.chat_template = read_json(path).get("chat_template") or tokenizer.chat_template
     if not isinstance(tokenizer.chat_template, str):
         return
-    try:
-        takes_strings = _WORDS in tokenizer.apply_chat_template(
-            [{"role": "user", "content": _WORDS}], tokenize=False
-        )
-    except (TemplateError, TypeError):
-        takes_strings = False
-    if not takes_strings:
+    if _WORDS not in _sample_chat(tokenizer):
         tokenizer.chat_template = _STRINGS_TO_PARTS + tokenizer.chat_template
+    # A processor adds this token where the template leaves it out, and a tokenizer does not.
+    adds_bos = tokenizer.bos_token and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    if adds_bos and not _sample_chat(tokenizer).startswith(tokenizer.bos_token):
+        tokenizer.chat_template = "{{ bos_token }}{# #}\n" + tokenizer.chat_template
+
+
+def _sample_chat(tokenizer: Any) -> str:
+    from jinja2 import TemplateError
+
+    try:
+        return tokenizer.apply_chat_template([{"role": "user", "content": _WORDS}], tokenize=False)
+    except (TemplateError, TypeError):
+        return ""

@@ -125,7 +125,7 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
         ) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer. Copy in the source's tokenizer files.")
-    if "vision_config" in config:
+    if {"vision_config", "img_processor"} & config.keys():
         adopt_processor_template(tokenizer, Path(folder))
     return tokenizer
 
