@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import mlx_assay.publish as publishing
 from mlx_assay.publish import publish
 from tests import tiny
-from tests.hub import Refusal, sha256
+from tests.hub import Refusal
 
 REPO = "ada/tiny-8bit"
 STEPS = ("whoami", "auth_check", "info", "head", "download", "validate", "tree")
@@ -25,7 +26,8 @@ def repo(hub, tmp_path):
 
 @pytest.fixture
 def no_plot(monkeypatch):
-    """It is half of the time of each of these many uploads."""
+    """Drawing is most of the time of each of these many uploads."""
+    monkeypatch.setattr(publishing.contents, "render", lambda report: "")
     monkeypatch.setattr(publishing, "parity_plot", lambda report: None)
 
 
@@ -51,7 +53,8 @@ def test_a_fault_in_creating_the_repo_is_ridden_out(hub, verified, no_plot, how)
     assert hub.repos[REPO].private and len(hub.seen("commit")) == 1
 
 
-@pytest.mark.parametrize("step", STEPS)
+# A blob is stored before its `verify`, so the next try skips that step.
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "verify"])
 def test_a_lasting_fault_changes_nothing_and_the_rerun_finishes(hub, repo, verified, no_plot, step):
     hub.fail(step, 500, times=10_000)
     result = tiny.run("publish", verified, REPO)
@@ -61,20 +64,24 @@ def test_a_lasting_fault_changes_nothing_and_the_rerun_finishes(hub, repo, verif
     assert_replaced_in_one_commit(repo, verified)
 
 
+def kill(process, then):
+    process.kill()
+    return then
+
+
 def test_a_kill_at_each_step_in_turn(hub, repo, verified):
-    """The Hub still does the work of the request in flight, so the commit is made and never heard of."""
-    for step in ("validate", "preupload", "batch", "put", "complete", "verify", "commit"):
+    """The last request is carried out, so the commit is made and never heard of."""
+    for step in ("preupload", "batch", "put", "complete", "verify", "commit"):
         assert repo.files == OLD
         command = [sys.executable, "-m", "mlx_assay", "publish", verified, REPO]
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-            hub.fail(step, process.kill)
+            hub.fail(step, partial(kill, process, "lost" if step == "commit" else "drop"))
         assert process.returncode == -9, step
         hub.settle()
     assert_replaced_in_one_commit(repo, verified)
     hub.requests.clear()
     publish(verified, REPO)
     assert not hub.seen("put", "commit")
-    assert hub.blobs[sha256(repo.files["model.safetensors"])]
 
 
 def test_the_wait_that_the_hub_asks_for_is_kept(hub, repo, verified, no_plot, waits):

@@ -9,6 +9,7 @@ import pytest
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import file_sha256
 from mlx_assay.models.reference.streamed import Reference
+from mlx_assay.recipe import variant as variants
 from mlx_assay.verify import read_report
 from tests import tiny
 from tests.adapters import made
@@ -141,7 +142,7 @@ def test_a_run_that_was_killed_between_two_renames_finishes(source):
     assert Path("made/base-v/README.md").is_file() and not list(Path("made").glob(".*"))
 
 
-def test_a_folders_own_recipe_makes_the_same_weights_and_kv_setting(source):
+def test_a_folders_own_recipe_makes_the_same_weights_and_kv_setting(source, monkeypatch):
     made.save_peft(Path("lora"), source)
     variant = 'bits = 6\nrules = ["down_proj=8/32"]\nadapter = "lora"\ngates.max_kl = 0.3\nkv.bits = 8\n'
     assert (
@@ -149,8 +150,12 @@ def test_a_folders_own_recipe_makes_the_same_weights_and_kv_setting(source):
     )
     own = tomllib.loads(Path("made/base-tuned/recipe.toml").read_text())
     assert own["variants"]["tuned"]["gates"] == {"max_kl": 0.3} and "publish" not in own
-    assert tiny.run("run", "made/base-tuned", "-o", "again").exit_code == 0
-    for name in ("model.safetensors", "config.json", "kv-profile.json", "recipe.toml"):
+    profiles = []
+    monkeypatch.setattr(variants, "profile", lambda folder, **budget: profiles.append((str(folder), budget)))
+    for output in ("made", "again"):
+        assert tiny.run("run", "made/base-tuned", "-o", output).exit_code == 0
+    assert profiles == [("again/base-tuned", {"bits": 8})]
+    for name in ("model.safetensors", "config.json", "recipe.toml"):
         assert file_sha256(Path("again/base-tuned", name)) == file_sha256(Path("made/base-tuned", name))
     card = tiny.run("publish", "made/base-tuned", "a/b", "--dry-run").stdout
     assert 'adapter = "./lora"' in card and "## KV cache" in card
