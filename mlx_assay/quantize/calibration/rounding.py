@@ -71,18 +71,19 @@ def round_weights(
         return _round_rows(weights, inputs, width, dtype)
     stack, rows, columns = weights.shape
     runs, size = outputs.order.shape
-    targets = _take_rows(weights.reshape(runs, size, columns), outputs.order)
+    # Each block holds its weights until it is rounded, and their errors from then on.
+    errors = _take_rows(weights.reshape(runs, size, columns), outputs.order)
     blocks = []
     for start, stop in pairwise(sorted({0, *(round(end * size) for end in ROW_BLOCKS)})):
-        now, later = slice(start, stop), slice(stop, None)
-        block = _round_rows(targets[:, now].reshape(stack, -1, columns), inputs, width, dtype)
+        now = slice(start, stop)
+        owed = outputs.shares[:, :start, now].mT @ errors[:, :start]
+        # The rows of one block are rounded together, so each passes on its share before it is rounded.
+        wanted = errors[:, now] + torch.linalg.solve_triangular(
+            outputs.shares[:, now, now].mT, owed, upper=False, unitriangular=True
+        )
+        block = _round_rows(wanted.reshape(stack, -1, columns), inputs, width, dtype)
         blocks.append(Rounded(*(part.reshape(runs, stop - start, -1) for part in block)))
-        if stop < size:
-            # The rows of one block are rounded together, so they did not make up for each other.
-            shares = torch.linalg.solve_triangular(
-                outputs.shares[:, now, now], outputs.shares[:, now, later], upper=True, unitriangular=True
-            )
-            targets[:, later] += shares.mT @ (targets[:, now] - blocks[-1].values())
+        errors[:, now] -= blocks[-1].values()
     restore = outputs.order.argsort()
     parts = (_take_rows(torch.cat(part, 1), restore) for part in zip(*blocks, strict=True))
     return Rounded(*(part.reshape(stack, rows, -1) for part in parts))

@@ -1,6 +1,8 @@
 """Calibration text, from a user's file or from the project's own set, as windows of tokens."""
 
+import json
 import random
+import re
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +20,7 @@ MAX_TOKENS = 131072
 _DEFAULT_TEXTS = Path(__file__).parent / "texts"
 # Long text is cut up, so that a sample can come from all of it and only that sample is tokenized.
 _PASSAGE_CHARACTERS = 4000
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _FIXED_DAY = datetime(2025, 1, 1)
 
 Chat = list[dict[str, Any]]
@@ -74,7 +77,10 @@ def _records(text: str, path: Path) -> Iterator[Passage]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
-        match parse_object(line, f"Line {number} of {path}"):
+        record = parse_object(line, f"Line {number} of {path}")
+        if _SURROGATE.search(json.dumps(record, ensure_ascii=False)):
+            raise InputError(f"Line {number} of {path} escapes half of a character. Mend or remove it.")
+        match record:
             case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
                 yield list(messages)
             case {"text": str(document)}:

@@ -1,0 +1,142 @@
+"""Calibration and budgets, from the command to stock mlx-lm's logits."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mlx_assay.convert import convert, measurements
+from mlx_assay.convert.job import plan_job
+from mlx_assay.convert.options import Options
+from mlx_assay.errors import InputError
+from mlx_assay.models.load import load_tokenizer
+from mlx_assay.quantize.calibration import passes
+from mlx_assay.quantize.calibration.text import read_passages
+from tests import tiny
+
+PROSE = max(
+    (passage for passage in read_passages(None) if isinstance(passage, str)), key=lambda p: p.count(" the ")
+)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(PROSE[:2100], encoding="utf-8")
+    return path
+
+
+def kl(source, folder):
+    """On text that calibration did not see."""
+    ids = [load_tokenizer(source).encode(PROSE[3000:3400])]
+    p = torch.tensor(tiny.torch_logits(source, ids)).log_softmax(-1)
+    q = torch.tensor(tiny.stock_logits(folder, ids)).log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("phi3", {"dtype": torch.float16}),
+        # With so many experts, some see few tokens or none.
+        ("mixtral", {"num_local_experts": 24, "intermediate_size": 64}),
+    ],
+)
+def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, tmp_path, capsys):
+    source = tiny.save_model(tmp_path / "source", model_type, **config)
+    plain = convert(source, tmp_path / "plain", bits=3)
+    fitted = convert(source, tmp_path / "fitted", bits=3, method="calibrated", calibration=text)
+    assert "does not reach" not in capsys.readouterr().err
+    assert fitted.bytes == plain.bytes
+    assert kl(source, fitted.folder) < 0.4 * kl(source, plain.folder)
+
+
+def test_a_stopped_run_goes_on_to_the_same_bytes(llama, text, tmp_path, monkeypatch):
+    options = {"bits": 4, "method": "calibrated", "calibration": text}
+    whole = convert(llama, tmp_path / "whole", **options)
+    started = []
+
+    def stop_once_in_block(stopped, function):
+        def wrapped(tape, layer, *rest):
+            started.append((function.__name__, layer))
+            result = function(tape, layer, *rest)
+            if layer == stopped and started.count(started[-1]) == 1:
+                raise KeyboardInterrupt
+            return result
+
+        monkeypatch.setattr(passes, function.__name__, wrapped)
+
+    stop_once_in_block(0, passes.survey_block)
+    stop_once_in_block(1, passes.quantize_block)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            convert(llama, tmp_path / "resumed", **options)
+    assert convert(llama, tmp_path / "resumed", **options).files == whole.files
+    assert [layer for _, layer in started] == [1, 0, 0, 0, 1, 1]
+
+
+def test_rules_keep_their_floats_and_modes(mixtral, text, tmp_path):
+    options = {"bits": 4, "experts_only": True, "rules": ["q_proj=mxfp4"]}
+    plain = convert(mixtral, tmp_path / "plain", **options)
+    fitted = convert(mixtral, tmp_path / "fitted", method="calibrated", calibration=text, **options)
+    before, after = (load_file(made.folder / "model.safetensors") for made in (plain, fitted))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if "switch_mlp" in name}
+
+
+def test_a_source_with_nan_is_refused(text, tmp_path):
+    source = tiny.save_model(tmp_path / "source")
+    weights = load_file(source / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.nan
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    flags = ("--bits", 4, "--method", "calibrated", "--calibration", text)
+    result = tiny.run("convert", source, "-o", tmp_path / "out", *flags)
+    assert (result.exit_code, "NaN" in result.stderr) == (2, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """A model whose second layer hardly matters."""
+    source = tiny.save_model(tmp_path_factory.mktemp("uneven"), dtype=torch.bfloat16)
+    weights = load_file(source / "model.safetensors")
+    for name in ("mlp.down_proj", "self_attn.o_proj"):
+        weights[f"model.layers.1.{name}.weight"] *= 0.05
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    return source
+
+
+def test_a_budget_puts_the_bits_where_they_matter(uneven, text, tmp_path):
+    plain = convert(uneven, tmp_path / "plain", bits=4)
+    fitted = convert(uneven, tmp_path / "fitted", max_size=plain.bytes, calibration=text)
+    assert 0.99 * plain.bytes <= fitted.bytes <= plain.bytes
+    loss = kl(uneven, fitted.folder)
+    assert loss < 0.4 * kl(uneven, plain.folder)
+    modules = json.loads((fitted.folder / "sensitivity.json").read_text())["modules"]
+    assert 0.5 < sum(module["kl"] for module in modules.values()) / loss < 2
+
+
+def test_other_budgets_reuse_the_measurements(uneven, text, monkeypatch):
+    plan_job(uneven, None, Options(bpw=4, calibration=text))
+    monkeypatch.delattr(measurements, "_measure")
+    for method in ("rtn", "calibrated"):
+        for bpw in (2.6, 3.5, 5.1, 8.4, 12):
+            plan = plan_job(uneven, None, Options(bpw=bpw, method=method, calibration=text)).plan
+            assert 0.99 * bpw <= plan.bits_per_weight <= bpw
+    options = Options(bpw=5, group_size=32, rules=("lm_head=8/64",), calibration=text)
+    widths = {tensor.module: tensor.width for tensor in plan_job(uneven, None, options).plan.tensors}
+    assert str(widths.pop("lm_head")) == "8/64"
+    assert {width.group_size for width in widths.values() if width} == {32}
+
+
+@pytest.mark.parametrize(("option", "value"), [("bpw", 1), ("max_size", "10kB")])
+def test_too_small_a_budget_is_refused_with_one_that_works(option, value, uneven, text):
+    with pytest.raises(InputError) as refusal:
+        plan_job(uneven, None, Options(**{option: value}))
+    least = re.search(r"(\S+)\.$", str(refusal.value))[1]
+    options = Options(**{option: float(least) if option == "bpw" else least}, calibration=text)
+    widths = {str(tensor.width) for tensor in plan_job(uneven, None, options).plan.tensors if tensor.width}
+    assert widths == {"2/128"}
