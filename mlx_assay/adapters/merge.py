@@ -73,9 +73,9 @@ def _update_kept(
         count = min(before[name].size, _SAMPLED_WEIGHTS)
         old, new = (weights[name].read_flat(0, count).astype(np.float64) for weights in (before, wanted))
         if (change := new - old).any():
-            along += change @ (written[name].read_flat(0, count) - old)
-            whole += change @ change
-    return float(along / whole) if whole else None
+            along += float(change @ (written[name].read_flat(0, count) - old))
+            whole += float(change @ change)
+    return along / whole if whole else None
 
 
 def _peft_error(model: str, revision: str | None, adapter: str, options: Options) -> float | None:

@@ -23,7 +23,7 @@ def write_peft(adapter: Adapter, model: torch.nn.Module, base: str, folder: Path
         name = next(iter(adapter.replacements))
         raise InputError(f"The adapter replaces {name} whole, so it is not LoRA. {MERGE_INSTEAD}")
     updates = _by_torch_module(adapter, model)
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, update in updates.items():
         left, right = update.left.read(), update.right.read()
         if not isinstance(model.get_submodule(path), torch.nn.Embedding):

@@ -76,7 +76,8 @@ class Upload:
             return found
         size = format_bytes(sum(self.files[name].size for name in changed))
         notice(f"Uploading {len(changed)} files ({size}) to {self.repo}")
-        operations = [*self._upload_blobs(changed), *map(hub.CommitOperationDelete, stale)]
+        operations: list[hub.CommitOperation] = [*self._upload_blobs(changed)]
+        operations += map(hub.CommitOperationDelete, stale)
         made = api.create_commit(
             self.repo,
             operations,

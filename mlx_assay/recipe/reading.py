@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,10 @@ def _parse(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         place = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1].strip()[:80] if place else ""
+        # A no-break space, as web pages have them, would look like a plain one.
+        line = "".join(
+            c if c.isprintable() or c == "\t" else f"<{unicodedata.name(c, ascii(c))}>" for c in line
+        )
         raise InputError(
             f"{path} is not valid TOML: {error}{line and ': '}{line}\n"
             'Text and sizes go in straight quotes, as in max_size = "2 GB"; true and false are in lower case.'

@@ -98,7 +98,7 @@ def _publishing(table: Publishing | None, repo: str | None, public: bool) -> Pub
     settings = (table.given() if table else {}) | ({"repo": repo} if repo else {})
     if public and not settings:
         raise InputError("--public has no effect, since nothing is published. Add --repo.")
-    return Publishing(**settings | ({"public": True} if public else {})) if settings else None
+    return Publishing.model_validate(settings | ({"public": True} if public else {})) if settings else None
 
 
 def _repos(publishing: Publishing, model: str, variants: list[str], dry_run: bool) -> dict[str, str]:

@@ -62,6 +62,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved_and_typed(tmp_path, saved)
         ("method =", 'Method = "rtn"\nmethod =', "method is given twice"),
         ('"2GB"', "2 gb", "not valid TOML.*max_size = 2 gb"),
         ('"2GB"', "“2GB”", "straight quotes"),
+        ("format = 1", "format =\xa01", "NO-BREAK SPACE"),
         ('"2GB"', '"1,5 GB"', "not a size"),
         ('"calibrated"', '"gptq"', "variants.small: method cannot be gptq"),
         ("method =", "bits = 4\nmethod =", "bits, bpw and max_size"),
