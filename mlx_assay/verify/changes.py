@@ -99,7 +99,7 @@ class Changes:
             return [np.array([_error(outputs[path], right[path]) for path in right]) for outputs in seen]
 
         got, usual = errors(self._stored), errors(self._plain)
-        ratio = float((got[0] / (usual[0] + self._floor(names))).max())
+        ratio = float((got[0] / (np.nan_to_num(usual[0], posinf=0) + self._floor(names))).max())
         # A block may be far from the source's on purpose, to cancel the error that reaches it.
         if len(calls) > 1 and got[1][-1] <= usual[1][-1] and (got[1] <= 1.1 * usual[1]).all():
             ratio = min(ratio, 1.0)

@@ -51,7 +51,8 @@ def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
         raise InputError("Weights with a global scale cannot be verified. Convert the source with mlx-assay.")
     weights, layout = {}, Layout(model)
     if lost := subject.layout.layers[len(layout.layers) :]:
-        return Fault(lost[0], "missing", f"The source's layer {len(layout.layers)} is missing.")
+        count = f"{len(layout.layers)} of the source's {len(subject.layout.layers)}"
+        return Fault(lost[0], "missing", f"Layers are missing: num_hidden_layers gives {count}.")
     has_head = any(name.endswith("lm_head.weight") for name in subject.folder.tensors)
     if (
         "lm_head.weight" in subject.source.checkpoint.tensors

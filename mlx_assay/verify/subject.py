@@ -21,6 +21,7 @@ from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.decoder_config import CONTEXT_LIMIT
 from mlx_assay.models.family import family_for, own_families, role_by_name
+from mlx_assay.models.mapping import map_tensors
 from mlx_assay.verify.report import REPORT
 from mlx_assay.verify.runner import Layout, Read, Runner
 from mlx_assay.verify.stored import Stored, as_stored
@@ -60,10 +61,13 @@ class Subject:
 
     def build(self, config: Config) -> nn.Module:
         """The model that `load_model` would run for this config."""
+        has_head = any(name.endswith("lm_head.weight") for name in self.folder.tensors)
         if config.get("model_type") in own_families():
-            has_head = any(name.endswith("lm_head.weight") for name in self.folder.tensors)
-            config = {"tie_word_embeddings": not has_head} | config
-        return family_for(config).build(config)
+            return family_for(config).build({"tie_word_embeddings": not has_head} | config)
+        model = family_for(config).build(config)
+        if not has_head and any(path.endswith("lm_head") for path, _ in model.named_modules()):
+            map_tensors(self.folder.tensors, model)  # Gemma 3 and others tie their head only in `sanitize`.
+        return model
 
     def original(self, name: str) -> Stored | None:
         """The source's value of a parameter. A head of its own is right if it equals a tied embedding."""

@@ -42,8 +42,8 @@ class Workshop:
         path = self.root / f"{family}-{bits or 'float'}"
         return path if path.exists() else convert(self.source(family), path, bits=bits).folder
 
-    def broken(self, family, bits, inject, path):
-        folder = Folder(shutil.copytree(self.sound(family, bits), path), self.sound(family))
+    def broken(self, family, bits, inject, path, start=None):
+        folder = Folder(shutil.copytree(start or self.sound(family, bits), path), self.sound(family))
         inject(folder)
         folder.save()
         return path
@@ -226,7 +226,7 @@ FAULTS = [
         lambda f: (f.drop(L2), f.config.update(num_hidden_layers=2)),
         2,
         (L2,),
-        "config",
+        "missing",
         "num_hidden_layers",
     ),
     swap("keys and values swapped", f"{L1}.self_attn.k_proj", f"{L1}.self_attn.v_proj"),

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,11 +48,15 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch
         auto = transformers.AutoModelForCausalLM
     else:
         auto = transformers.AutoModel
+    build = partial(auto.from_config, trust_remote_code=False)
+    # A few causal models, such as Mistral 4's, are in no auto class's list.
+    causal = config_class.__name__.replace("Config", "ForCausalLM")
+    if auto is transformers.AutoModel and hasattr(transformers, causal):
+        build = getattr(transformers, causal)._from_config
     # SDPA needs no [heads, tokens, tokens] matrix, but it drops a soft cap without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return auto.from_config(
+    return build(
         config,
-        trust_remote_code=False,
         dtype=torch.float32,
         attn_implementation="eager" if capped else None,
         experts_implementation="eager",

@@ -1,0 +1,38 @@
+from collections import Counter
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.convert import convert
+from mlx_assay.verify import runner as module
+from mlx_assay.verify.fit import fitted_weights
+from mlx_assay.verify.probes import Probe
+from mlx_assay.verify.run import subject_of
+from tests import tiny
+
+
+def test_passes_share_each_load_one_block_is_held_and_the_logits_are_stocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_LARGE", 1000)
+    source = tiny.save_model(tmp_path / "source", "qwen2", num_hidden_layers=3, tie_word_embeddings=True)
+    folder = convert(source, tmp_path / "out", bits=5, rules=["*down_proj=float"]).folder
+    reads, held = Counter(), []
+    with subject_of(open_checkpoint(folder), None, None) as subject:
+        weights = fitted_weights(subject)
+        runner = subject.runner(lambda name: reads.update([name]) or weights[name].array())
+
+    def counting(call):
+        if call.path in runner.layout.layers:
+            held.append(
+                sum(mx.isfinite(layer.mlp.up_proj.weight).all().item() for layer in runner.model.layers)
+            )
+        return call.run()
+
+    probes = [Probe.of("short", tiny.IDS[0]), Probe.of("long", tiny.IDS[0], keep=5)]
+    whole, last = runner.run([partial(runner.forward, probe, counting) for probe in probes])
+    assert held == [1] * 6
+    assert reads.pop("model.embed_tokens.weight") == 2
+    assert set(reads.values()) == {1}
+    np.testing.assert_allclose(whole["logits"], tiny.stock_logits(folder)[0], atol=2e-5)
+    np.testing.assert_allclose(last["logits"], whole["logits"][-5:], atol=2e-5)
