@@ -5,5 +5,9 @@ class InputError(Exception):
     """Bad input. The message gives the cause and the way out; the command exits with status 2."""
 
 
+class DownloadFailed(InputError):
+    """Trying again may work, so unfinished work is kept."""
+
+
 class CheckFailed(Exception):
     """A model did not pass a check. The command exits with status 1."""

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from mlx_assay.checkpoint.hub import HubSource
 from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.errors import DownloadFailed, InputError
 
 # A layer often begins in one file and ends in the next.
 FILES_KEPT = 2
@@ -38,8 +39,14 @@ class StreamedSource(HubSource):
                     return cached
                 if len(self._copies) == FILES_KEPT:
                     self._copies.pop(next(iter(self._copies))).unlink()
-            self._copies[name] = self._copies.pop(name, None) or self.download(name, self._scratch)
+            self._copies[name] = self._copies.pop(name, None) or self._fetch(name)
             return self._copies[name]
+
+    def _fetch(self, name: str) -> Path:
+        try:
+            return self.download(name, self._scratch)
+        except InputError as error:
+            raise DownloadFailed(error) from None
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Carry out a Job."""
 
+import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.job import Job
@@ -17,7 +18,8 @@ from mlx_assay.convert.staging import Stage, clear_leftovers, joined_stage, stag
 from mlx_assay.convert.weight_files import write_weight_files
 from mlx_assay.distributed.facts import checkpoint_facts, short_hash
 from mlx_assay.distributed.ranks import ALONE, Ranks
-from mlx_assay.progress import notice
+from mlx_assay.errors import InputError
+from mlx_assay.progress import format_bytes, notice
 
 SENSITIVITY = "sensitivity.json"
 
@@ -49,14 +51,30 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
     else:
         with staged(output, fingerprint) as stage:
             sizes = job.checkpoint.source.files
-            stage.require_space(
+            needed = stage.require_space(
                 sum(shard.nbytes for shard in lay_out(job.plan))
                 + sum(sizes[name] for name in job.plan.companions)
             )
+            if ranks.size == 1 and not streamed:
+                _require_space_for_source(job.checkpoint, stage, needed)
             ranks.from_leader(True)
             record = finish_folder(job, stage.folder, write_weights(stage))
     ranks.from_leader(asdict(record))
     return record
+
+
+def _require_space_for_source(checkpoint: Checkpoint, stage: Stage, for_output: int) -> None:
+    source = checkpoint.source
+    absent = [name for name in set(checkpoint.shard_of.values()) if not source.is_local(name)]
+    if not absent:
+        return
+    cache, needed = source.path(CONFIG).parent, sum(source.files[name] for name in absent)
+    shares_disk = cache.stat().st_dev == stage.folder.stat().st_dev
+    if needed > (free := shutil.disk_usage(cache).free - shares_disk * for_output):
+        raise InputError(
+            f"The download needs {format_bytes(needed)}, and there is room for {format_bytes(free)}. "
+            "Add --stream, which keeps only two of the source's files on disk."
+        )
 
 
 def _facts(job: Job) -> dict[str, Any]:

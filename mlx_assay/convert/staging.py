@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_assay.errors import InputError
+from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.progress import format_bytes, notice
 
 _FINDER_FILE = ".DS_Store"
@@ -22,8 +22,8 @@ class Stage:
     work: Path
     """Survives a kill, and is deleted once the output exists."""
 
-    def require_space(self, total: int) -> None:
-        """Refuse unless the disk can hold `total` bytes, counting what an earlier run wrote."""
+    def require_space(self, total: int) -> int:
+        """The part of `total` bytes that no earlier run wrote. Refuse unless the disk can hold it."""
         written = sum(file.stat().st_blocks * 512 for file in self.folder.rglob("*"))
         free = shutil.disk_usage(self.folder).free
         if total - written > free:
@@ -31,6 +31,7 @@ class Stage:
                 f"The output needs {format_bytes(total - written)}, and {format_bytes(free)} are free. "
                 "Make room, or write to another disk with -o."
             )
+        return total - written
 
 
 def check_vacant(output: Path) -> None:
@@ -58,6 +59,8 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
         try:
             yield stage
             check_vacant(output)
+        except DownloadFailed as error:
+            raise InputError(f"{error}\nThe same command resumes. To give up, delete {root}.") from None
         except InputError:
             if not resumed:
                 shutil.rmtree(root)

@@ -25,7 +25,7 @@ PARALLEL = ("pipeline", "tensor")
 
 
 def agreed_checkpoint(folder: str | Path, ranks: Ranks, parallel: str) -> Checkpoint:
-    """This rank's folder or part. All ranks refuse unless theirs make up one model."""
+    """This rank's folder or part. All ranks refuse unless theirs make up one model that they can share."""
     if parallel not in PARALLEL:
         raise InputError(f"--parallel cannot be {parallel}. Choose {' or '.join(PARALLEL)}.")
     checkpoint = open_checkpoint(own_folder(folder, ranks))
@@ -35,10 +35,10 @@ def agreed_checkpoint(folder: str | Path, ranks: Ranks, parallel: str) -> Checkp
         ranks.agree({"--parallel": parallel, "the parts": stored.parts if stored else "no parts", **facts})
     if stored:
         _check_parts(checkpoint, stored, ranks, parallel)
-    if ranks.size > 1 and parallel == "tensor":
-        tensor.check_type(checkpoint.config)
+    elif ranks.size > 1 and parallel == "tensor":
+        tensor.check_divides(checkpoint, ranks.size)
     elif ranks.size > 1:
-        depth_of(checkpoint.config)
+        _own_layers(checkpoint, ranks)
     return checkpoint
 
 

@@ -3,6 +3,7 @@
 MLX's `shard_inplace` cuts the layers and leaves them their classes, so they can still be expanded or tuned.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,42 +12,41 @@ import mlx.nn as nn
 from mlx.nn.layers.distributed import shard_inplace
 from mlx.utils import tree_map
 
-from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
 from mlx_assay.models.decoder import Args, CausalLM
+from mlx_assay.models.load import lazy_model
 
 _TYPES = ("llama", "mistral", "phi3", "phimoe")
 _CUT_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 _CUT_BY_INPUTS = ("o_proj", "down_proj")
 
 
-def check_type(config: Config) -> None:
-    if (model_type := config.get("model_type")) not in _TYPES:
+def check_divides(checkpoint: Checkpoint, count: int) -> None:
+    """Refuse a count that does not leave every rank whole heads and whole quantization groups."""
+    if (model_type := checkpoint.config.get("model_type")) not in _TYPES:
         raise InputError(
             f"Tensor parallel runs {', '.join(_TYPES)}, and this is {model_type}. Use --parallel pipeline."
         )
-
-
-def rank_counts(model: CausalLM) -> list[int]:
-    """The counts that leave every rank whole heads and whole quantization groups."""
-    units = {model.args.num_key_value_heads, model.args.intermediate_size}
-    units |= {
+    model = lazy_model(checkpoint)
+    heads, width = model.args.num_key_value_heads, model.args.intermediate_size
+    groups = [
         layer.scales.shape[-1]
         for _, name, layer in _projections(model)
         if name in _CUT_BY_INPUTS and "scales" in layer
-    }
-    return [count for count in range(1, min(units) + 1) if not any(unit % count for unit in units)]
+    ]
+    most = math.gcd(heads, width, *groups)
+    if most % count:
+        counts = ", ".join(str(other) for other in range(1, most + 1) if not most % other)
+        raise InputError(
+            f"{count} ranks do not divide this model's {heads} key-value heads, its MLP width of {width} and "
+            f"any quantization groups. These counts do: {counts}. Use one of them, or --parallel pipeline."
+        )
 
 
 def shard(model: CausalLM, ranks: Ranks) -> CausalLM:
     """Cut a model that is not read yet down to this rank's share, holding one whole tensor at a time."""
-    if ranks.size not in (counts := rank_counts(model)):
-        raise InputError(
-            f"{ranks.size} ranks do not divide this model's {model.args.num_key_value_heads} key-value "
-            f"heads, its MLP width of {model.args.intermediate_size} and their quantization groups. "
-            f"These counts do: {', '.join(map(str, counts))}. Use one of them, or --parallel pipeline."
-        )
     for parent, name, layer in list(_projections(model)):
         _cut(layer, name, model.args)
         if name in _CUT_BY_INPUTS and "bias" in layer and not ranks.leads:

@@ -1,12 +1,14 @@
 """Conversion on several ranks, and from a source that is never on the disk whole."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -15,6 +17,7 @@ from huggingface_hub import constants
 from mlx_assay.checkpoint.streamed import streamed_source
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import file_sha256
+from mlx_assay.errors import InputError
 from tests import tiny
 from tests.distributed import ring
 
@@ -88,6 +91,25 @@ def test_verify_streams_the_source_too(hub, shards, tmp_path, monkeypatch):
     assert tiny.run("verify", folder, "--stream").exit_code == 0
     assert max(held) == 2
     assert not list(Path(constants.HF_HUB_CACHE).rglob("*.safetensors"))
+
+
+def test_a_source_that_would_fill_the_disk_is_pointed_to_streaming(hub, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=sum(shards.values())))
+    with pytest.raises(InputError, match="Add --stream"):
+        convert(REPO, tmp_path / "out", bits=4)
+    assert not fetched(hub)
+    assert convert(REPO, tmp_path / "out", bits=4, stream=True).files
+
+
+def test_a_failed_download_loses_no_streamed_work(hub, shards, tmp_path):
+    hub.repos[REPO].corrupt.add(sorted(shards)[-2])
+    with pytest.raises(InputError, match="same command resumes"):
+        convert(REPO, tmp_path / "out", bits=4, group_size=32, stream=True)
+    hub.repos[REPO].corrupt.clear()
+    hub.requests.clear()
+    convert(REPO, tmp_path / "out", bits=4, group_size=32, stream=True)
+    assert sorted(fetched(hub)) == sorted(shards)[-2:]
+    assert hashes(tmp_path / "out") == usual(tmp_path)
 
 
 def test_streaming_reads_the_users_cache_and_deletes_nothing_there(hub, shards, tmp_path):
