@@ -34,12 +34,14 @@ class StreamedSource(HubSource):
         if not name.endswith(_WEIGHT_SUFFIXES):
             return super().path(name)
         with self._fetching:
-            if name not in self._copies:
-                if cached := self._cached(name):
-                    return cached
+            if name in self._copies:
+                self._copies[name] = self._copies.pop(name)
+            elif cached := self._cached(name):
+                return cached
+            else:
                 if len(self._copies) == FILES_KEPT:
                     self._copies.pop(next(iter(self._copies))).unlink()
-            self._copies[name] = self._copies.pop(name, None) or self._fetch(name)
+                self._copies[name] = self._fetch(name)
             return self._copies[name]
 
     def _fetch(self, name: str) -> Path:

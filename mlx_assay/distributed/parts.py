@@ -63,7 +63,7 @@ def joined(parts: list[Path]) -> Iterator[Path]:
         for name in first.source.files.keys() - {INDEX, PART_FILE, *first.shard_of.values()}:
             (whole / name).parent.mkdir(exist_ok=True)
             (whole / name).symlink_to(first.source.path(name))
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, checkpoint in enumerate(checkpoints, 1):
             links = {file: f"model-{number}-{Path(file).name}" for file in checkpoint.shard_of.values()}
             weight_map |= {name: links[file] for name, file in checkpoint.shard_of.items()}

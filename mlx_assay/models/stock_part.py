@@ -62,7 +62,7 @@ class _Gap(nn.Module):
     def __init__(self, layer: nn.Module, incoming: _Incoming | None) -> None:
         super().__init__()
         # The model may ask a layer for a plain setting, such as whether it has a window.
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._incoming = incoming
 
     def __call__(self, hidden: mx.array, *_: Any, **__: Any) -> mx.array | None:
