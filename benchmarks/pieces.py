@@ -51,7 +51,7 @@ def shared(source: Path, output: Path) -> dict[str, str]:
 
     shutil.rmtree(output)
     with ring.started(ranks) as (survivor, victim):
-        while disk(output.parent) < 200e6:
+        while disk(output.parent) < weights * 0.2:  # About a third of the output.
             time.sleep(0.01)
         victim.kill()
         start = time.perf_counter()

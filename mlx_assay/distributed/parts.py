@@ -29,13 +29,12 @@ def own_folder(folder: str | Path, ranks: Ranks) -> str | Path:
     """This rank's part of a folder of parts. Any other folder or Hub id is given back."""
     if not (found := split_parts(folder)):
         return folder
-    own = found[0].with_name(part_name(ranks.rank + 1, ranks.size))
-    if own not in found:
-        names = ", ".join(part.name for part in found)
+    if (count := found[0].name.rpartition("-")[2]) != str(ranks.size):
         raise InputError(
-            f"{folder} holds {names}, and rank {ranks.rank} of {ranks.size} needs {own.name}. "
-            "Start one rank for each part with mlx.launch, and give each machine its part."
+            f"The model in {folder} has {count} parts. Start {count} ranks with mlx.launch, not {ranks.size}."
         )
+    if (own := found[0].with_name(part_name(ranks.rank + 1, ranks.size))) not in found:
+        raise InputError(f"Rank {ranks.rank} needs {own}, which its machine lacks. Copy it there.")
     return own
 
 

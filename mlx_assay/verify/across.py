@@ -126,7 +126,7 @@ def _check_ranks(launch: _Launch, subject: Subject, trial: Trial, report: Report
     report.checks.append(check)
     report.kv, report.passed, report.verdict = together.kv, False, check.detail
     if check.status == "passed":
-        conclude(report)
+        conclude(report).verdict += f" {check.detail}"
 
 
 def _run_alone(subject: Subject, probes: list[Probe]) -> list[Outputs]:

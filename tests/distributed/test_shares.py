@@ -131,7 +131,7 @@ def test_every_rank_names_a_difference(results, fact):
     [
         (2, "parts of two models", "differ in the weights"),
         (2, "swapped", "layers 2 to 3, 0 to 1, which do not follow on"),
-        (2, "four parts", "part-4-of-4, and rank"),
+        (2, "four parts", "Start 4 ranks with mlx.launch, not 2"),
         (2, "tensor parts", "give every machine the whole folder"),
         (4, "groups", "These counts do: 1, 2."),
         (4, "heads", "These counts do: 1, 2."),
