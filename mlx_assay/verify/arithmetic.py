@@ -7,14 +7,68 @@ from mlx_assay.checkpoint import Config
 from mlx_assay.models.family import own_families
 from mlx_assay.verify.config_causes import config_cause, differing_keys
 from mlx_assay.verify.distance import RECURRENT_SLACK, Gap, gap, is_recurrent
-from mlx_assay.verify.expected import Arrays, Expected
+from mlx_assay.verify.expected import Arrays, Expected, Request
 from mlx_assay.verify.fault import UNEXPLAINED, Fault
 from mlx_assay.verify.layerwise import locate
 from mlx_assay.verify.probes import Probe
+from mlx_assay.verify.report import Check
 from mlx_assay.verify.runner import Outputs
-from mlx_assay.verify.subject import Build, Subject
+from mlx_assay.verify.subject import RUN_ERRORS, Build, Subject
+from mlx_assay.verify.trial import Trial
 
 _LIKE_BFLOAT16 = 200
+
+
+def check_arithmetic(subject: Subject, trial: Trial, gaps: dict[Probe, Gap]) -> list[Check | Fault]:
+    """Explain each probe that disagrees. The gap of one that a router's tie explains is replaced."""
+    findings: list[Check | Fault] = []
+    wrong = sorted((p for p in gaps if not gaps[p].agrees), key=lambda p: (p.kind == "image", len(p.ids)))
+    for probe in wrong:
+        error = gaps[probe].absolute
+        departure = Departure(subject, trial.expected, probe, trial.wanted[probe], gaps[probe])
+        if fault := departure.config_fault():
+            return [fault]
+        if departure.is_slight:
+            continue
+        if isinstance(found := departure.definition_fault(), Gap):
+            gaps[probe] = found
+            detail = (
+                f"Rounding tipped a tie between two experts in the {probe.kind} probe, which moved a logit "
+                f"by {error:.2g}. That is left out of the largest error, since every layer agrees but for it."
+            )
+            findings.append(Check(name="router tie", status="passed", detail=detail))
+            # The others are likely ties too, and can share one pass of the reference.
+            trial.expected.get([Request(other, blocks=True) for other in wrong])
+        elif probe.kind == "long" and subject.folder.config["model_type"] not in own_families():
+            # No folder could do better, and this one is right up to there.
+            detail = (
+                f"MLX's definition departs from PyTorch's by {error:.2g} in {found.module} at "
+                f"{len(probe.ids):,} tokens, past the sliding window or RoPE limit. Keep prompts shorter."
+            )
+            findings.append(Check(name="long prompts", status="warning", detail=detail))
+        else:
+            return [found]
+    for probe, found in gaps.items():
+        if probe.kind == "image":
+            detail = f"With an image, it agrees within {found.absolute:.1g}."
+            findings.append(Check(name="image", status="passed", detail=detail))
+    return findings
+
+
+def run_fault(subject: Subject, probe: Probe, error: Exception) -> Fault:
+    """For a model that loads, and raises when it is run."""
+
+    def runs(config: Config) -> bool:
+        twin = subject.twin(config)
+        return bool(twin.run([partial(twin.forward, probe)]))
+
+    try:
+        runs(subject.folder.config)
+        cause = None
+    except RUN_ERRORS:
+        cause = config_cause(subject, runs)
+    what = f"The model raises {type(error).__name__} when it is run: {str(error).strip()[:200].rstrip('.')}."
+    return Fault("config.json", "config", f"{cause} {what}") if cause else Fault("model", "run", what)
 
 
 @dataclass(frozen=True)
@@ -47,11 +101,11 @@ class Departure:
             return Fault("lm_head", "head", f"The source's own head is lost, or wrongly tied. {cause}")
         return Fault(module, "config", f"The RoPE setting is wrong. {cause}" if "rope" in cause else cause)
 
-    def definition_fault(self) -> Fault | None:
-        """None if it is only a tie in a router."""
+    def definition_fault(self) -> Fault | Gap:
+        """If it is only a tie in a router, the error that is left without it."""
         location = locate(self.subject.twin(build=self.build), self.probe, self.expected)
         if location.is_router_tie:
-            return None
+            return location.forced
         cause = "MLX's definition departs from PyTorch's here, with the source's own weights and config"
         if known := self.known_differences:
             return Fault(location.module, "definition", f"{cause}: {'; '.join(known)}.")

@@ -11,8 +11,8 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_assay import __version__
-from mlx_assay.models.family import own_families
-from mlx_assay.verify.arithmetic import Departure
+from mlx_assay.errors import InputError
+from mlx_assay.verify.arithmetic import check_arithmetic, run_fault
 from mlx_assay.verify.audit import Match, audit, is_calibrated
 from mlx_assay.verify.changes import Changes
 from mlx_assay.verify.companions import check_companions
@@ -34,7 +34,7 @@ from mlx_assay.verify.report import (
 )
 from mlx_assay.verify.stock import check_stock
 from mlx_assay.verify.stored import Stored
-from mlx_assay.verify.subject import Subject
+from mlx_assay.verify.subject import RUN_ERRORS, Subject
 from mlx_assay.verify.trial import Ask, prepare
 from mlx_assay.verify.verdict import conclude
 
@@ -90,15 +90,20 @@ def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Repo
 def _run(
     subject: Subject, weights: dict[str, Stored], cache: Path, ask: Ask, report: Report
 ) -> list[Check | Fault]:
+    if report.settings.kv_bits is not None and not subject.predicts_tokens:
+        raise InputError("This model has no KV cache. Leave out --kv-bits.")
     trial = prepare(subject, cache, ask)
     matches = audit(subject, weights)
     worst = max(matches.values())
     measured = Measurements(subject, trial)
-    if worst != Match.EXACT:
-        measured.run_twin()
-    measured.run_folder(weights, is_exact=worst == Match.EXACT)
+    try:
+        if worst != Match.EXACT:
+            measured.run_twin()
+        measured.run_folder(weights, is_exact=worst == Match.EXACT)
+    except RUN_ERRORS as raised:
+        return [run_fault(subject, trial.exact[0], raised)]
 
-    findings = _arithmetic(measured)
+    findings = check_arithmetic(subject, trial, measured.twin_gaps)
     if fault := metadata_fault(subject.folder.config, weights):
         findings.append(fault)
     gaps = measured.twin_gaps
@@ -135,38 +140,6 @@ def _run(
     if report.settings.kv_bits is not None and not any(isinstance(finding, Fault) for finding in findings):
         windows = [window.ids.tolist() for window in trial.windows]
         report.kv = kv_loss(subject.folder, windows, report.settings.kv_bits)
-    return findings
-
-
-def _arithmetic(measured: Measurements) -> list[Check | Fault]:
-    subject, trial = measured.subject, measured.trial
-    findings: list[Check | Fault] = []
-    for probe in sorted(measured.twin_gaps, key=lambda probe: (probe.kind == "image", len(probe.ids))):
-        if (found := measured.twin_gaps[probe]).agrees:
-            if probe.kind == "image":
-                findings.append(
-                    Check(name="image", status="passed", detail=f"It agrees within {found.absolute:.1g}.")
-                )
-            continue
-        departure = Departure(subject, trial.expected, probe, trial.wanted[probe], found)
-        if fault := departure.config_fault():
-            return [*findings, fault]
-        if departure.is_slight:
-            continue
-        if not (fault := departure.definition_fault()):
-            detail = (
-                f"Rounding tipped a router's tie on the {probe.kind} probe. Each layer agrees but for that."
-            )
-            findings.append(Check(name="router tie", status="passed", detail=detail))
-        elif probe.kind == "long" and subject.folder.config["model_type"] not in own_families():
-            # No folder could do better, and this one is right up to there.
-            detail = (
-                f"MLX's definition departs from PyTorch's by {found.absolute:.2g} in {fault.module} at "
-                f"{len(probe.ids):,} tokens, past the sliding window or RoPE limit. Keep prompts shorter."
-            )
-            findings.append(Check(name="long prompts", status="warning", detail=detail))
-        else:
-            return [*findings, fault]
     return findings
 
 

@@ -66,7 +66,15 @@ class Expected:
                 for entry in missing:
                     Path(partial, entry.name).mkdir()
                 wanted = [(request, Arrays(Path(partial, entry.name))) for entry, request in missing.items()]
-                record(self._source, wanted, trust_remote_code=self._trusted)
+                try:
+                    record(self._source, wanted, trust_remote_code=self._trusted)
+                except (InputError, OSError):
+                    raise
+                except Exception as error:  # transformers and a checkpoint's own code may raise anything.
+                    cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+                    raise InputError(
+                        f"PyTorch cannot run the source ({cause}). Check that transformers opens it."
+                    ) from error
                 for entry in missing:
                     with suppress(OSError):  # Another process has stored the same.
                         Path(partial, entry.name).rename(entry)

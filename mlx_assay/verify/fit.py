@@ -1,11 +1,11 @@
 """Whether a folder's tensors and quantization settings are those of the model that its config describes."""
 
+import fnmatch
 from dataclasses import astuple
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import role_by_name
-from mlx_assay.models.mapping import map_tensors
 from mlx_assay.verify.config_causes import config_cause
 from mlx_assay.verify.fault import Fault, module_of
 from mlx_assay.verify.runner import Layout
@@ -16,6 +16,15 @@ from mlx_assay.verify.tensor_causes import tensor_cause
 
 def fitted_weights(subject: Subject) -> dict[str, Stored] | Fault:
     """Each parameter of the folder's model, or the reason why the folder cannot be this source's."""
+    listed = set(subject.folder.shard_of.values())
+    if stray := [
+        name
+        for name in fnmatch.filter(subject.folder.source.files, "model*.safetensors")
+        if name not in listed
+    ]:
+        return Fault(
+            stray[0], "surplus", f"{stray[0]} is not in the index, and yet mlx-lm loads it. Delete it."
+        )
     found = _fit(subject, subject.folder.config)
     if not isinstance(found, Fault):
         return found
@@ -43,8 +52,7 @@ def metadata_fault(config: Config, weights: dict[str, Stored]) -> Fault | None:
 
 def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
     try:
-        model = subject.build(config)
-        tensors = map_tensors(subject.folder.tensors, model)
+        model, tensors = subject.mapped(config)
     except BUILD_ERRORS as error:
         return Fault("config.json", "load", f"The model does not load: {error}")
     if any(name.endswith(".global_scale") for name in tensors):
@@ -53,10 +61,9 @@ def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
     if lost := subject.layout.layers[len(layout.layers) :]:
         count = f"{len(layout.layers)} of the source's {len(subject.layout.layers)}"
         return Fault(lost[0], "missing", f"Layers are missing: num_hidden_layers gives {count}.")
-    has_head = any(name.endswith("lm_head.weight") for name in subject.folder.tensors)
     if (
         "lm_head.weight" in subject.source.checkpoint.tensors
-        and not has_head
+        and not subject.has_head
         and "lm_head.weight" in layout.shapes
     ):
         return Fault("lm_head", "head", "The source's own head is lost: lm_head.weight is missing.")

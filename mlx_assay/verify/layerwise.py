@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.models.family import role_by_name
-from mlx_assay.verify.distance import gap, token_errors
+from mlx_assay.verify.distance import Gap, gap, token_errors
 from mlx_assay.verify.expected import Arrays, Expected, Request
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.runner import Call, Layout, Runner, first_array
@@ -52,6 +52,8 @@ def is_mixture(call: Call) -> bool:
 class Location:
     module: str
     is_router_tie: bool
+    forced: Gap
+    """Of the outputs, when every block was fed the reference's input."""
 
 
 def locate(runner: Runner, probe: Probe, expected: Expected) -> Location:
@@ -82,22 +84,22 @@ def locate(runner: Runner, probe: Probe, expected: Expected) -> Location:
         return right if output is result else type(output)(right if x is result else x for x in output)
 
     [outputs] = runner.run([lambda: runner.forward(probe, forcing)])
-    head_agrees = gap(probe, outputs, trace).agrees
+    forced = gap(probe, outputs, trace)
     departing = [(path, count) for path, errors in steps if (count := int((errors > allowed).sum()))]
-    if not departing and not head_agrees:
+    if not departing and not forced.agrees:
         heads = [path for path in outside if "norm" not in path and "ln" not in path]
-        return Location(heads[-1] if heads else "lm_head", False)
+        return Location(heads[-1] if heads else "lm_head", False, forced)
     # Where two router logits are within rounding of each other, either side may choose either expert.
     ties = 2 + len(probe.ids) * len(mixtures) // 2000
     is_tie = (
-        head_agrees
+        forced.agrees
         and {path for path, _ in departing} <= mixtures
         and 0 < sum(n for _, n in departing) <= ties
     )
     path = departing[0][0] if departing else max(steps, key=lambda step: step[1].max(), default=("model",))[0]
     if path in runner.layout.labels and not is_tie:
         path = _inside(runner, probe, expected, path, trace, allowed)
-    return Location(path, is_tie)
+    return Location(path, is_tie, forced)
 
 
 def _maker(called: list[str], wrong: np.ndarray, block: str) -> str:

@@ -14,7 +14,6 @@ _MOST_TOKENS = 32768 + _PAST
 # What a run may spend unasked: tokens × weights, and attention scores.
 _DEFAULT_PRODUCTS, _DEFAULT_SCORES = 3e11, 3e8
 _CONTEXT_KEYS = (CONTEXT_LIMIT, "max_position_embeddings", "n_positions", "max_seq_len")
-_SHAPING_KEYS = ("sliding_window", "attention_chunk_size", "rope_scaling", "original_max_position_embeddings")
 
 
 class Limit(NamedTuple):
@@ -55,7 +54,10 @@ def length_probes(
     context, section = context_length(source), text_section(source)
     reachable = sorted(limit for limit in limits(source) | limits(folder) if limit.tokens < context)
     # A setting that only a long prompt shows is worth the wait if the folder has changed it.
-    suspect = any(section.get(key) != text_section(folder).get(key) for key in _SHAPING_KEYS)
+    long_factors = [
+        (rope_scaling(c).get("long_factor"), rope_scaling(c).get("long_mscale")) for c in (source, folder)
+    ]
+    suspect = limits(source) != limits(folder) or long_factors[0] != long_factors[1]
     heads = section.get("num_hidden_layers", 1) * section.get("num_attention_heads", 1)
 
     def affordable(tokens: int) -> bool:

@@ -88,7 +88,7 @@ def summarize(every: list[Scores], max_kl: float) -> Loss | None:
     positions = np.concatenate([np.arange(len(scores.kl)) for scores in main])
     edges = np.unique(np.linspace(0, positions.max() + 1, 9).astype(int))
     spans = {f"{low}–{high - 1}": (low <= positions) & (positions < high) for low, high in pairwise(edges)}
-    bins, counts = np.unique(np.floor(3 * np.log10(kl.clip(1.0001e-7))), return_counts=True)
+    bins, counts = np.unique(np.floor(3 * np.log10(kl.clip(max(kl.mean() / 1000, 1e-9)))), return_counts=True)
     images = [part.kl for part in by_kind if part.name == "image"]
     return Loss(
         passed=max([float(kl.mean()), *images]) <= max_kl,

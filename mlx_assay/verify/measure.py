@@ -8,7 +8,8 @@ import numpy as np
 
 from mlx_assay.progress import progress
 from mlx_assay.verify import behaviour
-from mlx_assay.verify.distance import Gap, gap
+from mlx_assay.verify.distance import Gap, gap, token_errors
+from mlx_assay.verify.expected import Arrays
 from mlx_assay.verify.fault import Fault
 from mlx_assay.verify.layerwise import Watch
 from mlx_assay.verify.lengths import limits, rope_scaling, text_section
@@ -21,6 +22,8 @@ from mlx_assay.verify.subject import Subject, model_dtype
 from mlx_assay.verify.trial import Trial
 
 _DECODED_TOKENS = 24
+# The cosine of two vectors this far apart is 0.99.
+_NOTABLE_ERROR = 0.14
 
 
 @dataclass
@@ -95,6 +98,8 @@ class Measurements:
             self.folder_gaps[probe] = gap(probe, outputs, wanted)
         if is_first or probe.kind == "image":
             self.outputs[probe] = outputs
+        if not is_exact and "logits" not in outputs:
+            self.findings.append(_embedding_check(outputs, wanted))
         name = "logits" if "logits" in outputs else "logits_per_image"
         is_scored = probe.kind == "image" or probe in self.trial.windows
         if is_scored and not is_exact and name in outputs and outputs[name].shape == wanted[name].shape:
@@ -130,3 +135,13 @@ class Measurements:
         if crossed and "dynamic" not in rope_scaling(config).values():
             passes.append(partial(behaviour.cached_decoding, runner, longest, min(crossed) - 1))
         return passes
+
+
+def _embedding_check(outputs: Outputs, wanted: Arrays) -> Check:
+    """An encoder has no distribution over tokens, so its loss is the error of its vectors."""
+    vectors = [name for name in outputs if not name.startswith("logits")]
+    errors = {name: float(token_errors(outputs[name], wanted[name]).mean()) for name in vectors}
+    listed = " and ".join(f"{name} by {error:.1%}" for name, error in errors.items())
+    notable = max(errors.values()) > _NOTABLE_ERROR
+    detail = f"Rounding moves {listed}." + (" Try more bits." if notable else "")
+    return Check(name="embeddings", status="warning" if notable else "passed", detail=detail)

@@ -98,7 +98,7 @@ def starts(windows: list[Probe]) -> list[Probe]:
 
 def short_probe(windows: list[Probe], context: int) -> Probe:
     """The start of each kind of text, end to end. Every layer is examined on it."""
-    share = min(SHORT_TOKENS, context) // len(starts(windows))
+    share = max(1, min(SHORT_TOKENS, context) // len(starts(windows)))
     return Probe.of("short", np.concatenate([window.ids[:share] for window in starts(windows)]))
 
 

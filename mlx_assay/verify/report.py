@@ -107,7 +107,7 @@ class Loss(BaseModel):
     by_kind: list[Slice]
     by_position: list[Slice]
     histogram: dict[str, int]
-    """Tokens by the lower edge of their KL's bin, with three bins to a decade."""
+    """Tokens by the lower edge of their KL's bin, three bins a decade. The first takes all below it."""
     blocks: list[tuple[int, float]]
     """The tokens and the mean KL of each run of text. Intervals resample these."""
     worst: list[WorstToken]

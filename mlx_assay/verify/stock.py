@@ -27,6 +27,8 @@ def check_stock(
     config = subject.folder.config
     family = family_for(config)
     known = family.stock_differences(config)
+    if keys := [key for key in ("model_file", "quantize_activations") if config.get(key)]:
+        known = [*known, f"mlx-lm obeys this config's {keys[0]}, which was not verified"]
     if family.runtime == "mlx-vlm":
         return _checks(known, _measure_vlm(subject, ours)) if known else []
     is_ours = config["model_type"] in own_families() and family.runtime == "mlx-lm"
@@ -35,9 +37,10 @@ def check_stock(
 
     def opens(config: dict) -> bool:
         try:
-            return Layout(build_stock_model(config)).shapes.keys() <= subject.layout.shapes.keys() | {
-                "lm_head.weight"
-            }
+            shapes = Layout(build_stock_model(config)).shapes.items()
+            return all(
+                (original := subject.original(name)) and original.shape == shape for name, shape in shapes
+            )
         except BUILD_ERRORS:
             return False
 

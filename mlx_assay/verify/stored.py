@@ -37,7 +37,7 @@ class Stored:
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Ranges of rows, with the tensor seen as `[rows, last axis]`."""
-        rows, step = math.prod(self.shape[:-1]), max(1, _CHUNK_ELEMENTS // max(1, *self.shape[-1:], 1))
+        rows, step = math.prod(self.shape[:-1]), max(1, _CHUNK_ELEMENTS // max((1, *self.shape[-1:])))
         return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
     def raw(self, start: int, stop: int) -> list[np.ndarray]:
@@ -71,12 +71,12 @@ class Stored:
     def array(self) -> mx.array:
         if not (self.width or self.dtype):
             return to_mlx(self.parts[0].read())
-        # Filled in place, since a second float32 copy of an embedding would set the peak of memory.
-        result = mx.zeros(self.shape, mx.float32)
+        # On a CPU it is filled in place: a second copy of an embedding would set the peak of memory.
+        result = mx.zeros(self.shape) if mx.default_device() == mx.cpu else np.empty(self.shape, np.float32)
         rows = np.asarray(result).reshape(math.prod(self.shape[:-1]), -1)
         for start, stop in self.chunks():
             self.decode(self.raw(start, stop), rows[start:stop])
-        return result
+        return result if isinstance(result, mx.array) else mx.array(result)
 
 
 def as_stored(tensor: LazyTensor) -> Stored:

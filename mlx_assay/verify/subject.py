@@ -21,21 +21,23 @@ from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.decoder_config import CONTEXT_LIMIT
 from mlx_assay.models.family import family_for, own_families, role_by_name
-from mlx_assay.models.mapping import map_tensors
+from mlx_assay.models.mapping import MappedTensor, map_tensors
 from mlx_assay.verify.report import REPORT
 from mlx_assay.verify.runner import Layout, Read, Runner
 from mlx_assay.verify.stored import Stored, as_stored
 
 Build = Callable[[Config], nn.Module]
-BUILD_ERRORS = (
-    InputError,
+# What a model's definition raises on a config that it was not written for.
+RUN_ERRORS = (
     TypeError,
     ValueError,
     LookupError,
     AttributeError,
     ArithmeticError,
     AssertionError,
+    RuntimeError,
 )
+BUILD_ERRORS = (InputError, *RUN_ERRORS)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Subject:
         return Layout(self.source.model)
 
     @property
+    def predicts_tokens(self) -> bool:
+        """CLIP does not."""
+        return not hasattr(self.source.model, "outputs")
+
+    @property
     def lost_sight(self) -> bool:
         """mlx-lm converts a vision model's decoder alone."""
         has_tower = any(role_by_name(name) == "tower" for name in self.folder.tensors)
@@ -59,15 +66,20 @@ class Subject:
     def weight_count(self) -> int:
         return sum(math.prod(shape) for shape in self.layout.shapes.values())
 
-    def build(self, config: Config) -> nn.Module:
-        """The model that `load_model` would run for this config."""
-        has_head = any(name.endswith("lm_head.weight") for name in self.folder.tensors)
+    def mapped(self, config: Config) -> tuple[nn.Module, dict[str, MappedTensor]]:
+        """The model that `load_model` would run for this config, and the folder's tensors under its names."""
         if config.get("model_type") in own_families():
-            return family_for(config).build({"tie_word_embeddings": not has_head} | config)
+            config = {"tie_word_embeddings": not self.has_head} | config
         model = family_for(config).build(config)
-        if not has_head and any(path.endswith("lm_head") for path, _ in model.named_modules()):
-            map_tensors(self.folder.tensors, model)  # Gemma 3 and others tie their head only in `sanitize`.
-        return model
+        # Mapping may change the model too: Gemma 3 and others tie their head only then.
+        return model, map_tensors(self.folder.tensors, model)
+
+    def build(self, config: Config) -> nn.Module:
+        return self.mapped(config)[0]
+
+    @property
+    def has_head(self) -> bool:
+        return any(name.endswith("lm_head.weight") for name in self.folder.tensors)
 
     def original(self, name: str) -> Stored | None:
         """The source's value of a parameter. A head of its own is right if it equals a tied embedding."""

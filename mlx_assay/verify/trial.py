@@ -52,7 +52,7 @@ class Trial:
 
 def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
     source, family = subject.source.checkpoint, subject.source.family
-    predicts = not hasattr(subject.source.model, "outputs")
+    predicts = subject.predicts_tokens
     if ask.image and (not family.image_inputs or subject.lost_sight):
         raise InputError("This model takes no images. Leave out --image.")
     if ask.text and not predicts:

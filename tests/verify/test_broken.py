@@ -98,3 +98,11 @@ def test_a_window_past_the_short_probe_is_reached_or_said_not_to_be(tmp_path, mo
 def test_another_model_is_not_taken_for_a_calibrated_one(shop, tmp_path):
     other = tiny.save_model(tmp_path / "other", seed=1, num_hidden_layers=3)
     assert not verify(shop.sound("llama", 2), source=other, output=tmp_path).conversion.passed
+
+
+def test_a_model_that_raises_when_run_and_a_stray_weight_file(shop, tmp_path):
+    folder = shutil.copytree(shop.sound("granitemoe", 4), tmp_path / "out")
+    tiny.edit_json(folder / "config.json", num_experts_per_tok=99)
+    assert "num_experts_per_tok is 99 and should be 2" in verify(folder).verdict
+    shutil.copy(shop.sound("granitemoe") / "model.safetensors", folder / "model-old.safetensors")
+    assert verify(folder).first_divergence.module == "model-old.safetensors"

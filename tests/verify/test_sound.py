@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from mlx_assay.convert import convert
+from mlx_assay.models.families import phimoe
 from mlx_assay.verify import verify
 from tests import tiny
 from tests.adapters.made import save_peft
+from tests.models import phi
 from tests.models.vision import made
 from tests.verify.faults import FAULTS, L1, SOURCES, grade
 
@@ -167,3 +169,29 @@ def test_a_source_with_no_tokenizer_is_given_random_ids(tmp_path):
     report = verify(convert(source, tmp_path / "out", bits=8).folder)
     assert report.passed
     assert "random ids" in report.warnings[0]
+
+
+@pytest.mark.parametrize(("tokens", "passes"), [(1, True), (12, False)])
+def test_one_token_may_change_experts_but_not_many(tmp_path, monkeypatch, tokens, passes):
+    source = phi.save(tmp_path / "source", "phimoe", rope={}, num_hidden_layers=1)
+    folder, right = convert(source, tmp_path / "out", bits=8).folder, phimoe.sparsemixer
+
+    def tipped(logits, jitter):
+        experts, weights = right(logits, jitter)
+        if logits.shape[1] == 96:
+            experts[0, 50 : 50 + tokens, 1] = logits[0, 50 : 50 + tokens].argmin(-1)
+        return experts, weights
+
+    monkeypatch.setattr(phimoe, "sparsemixer", tipped)
+    report = verify(folder)
+    assert report.passed == passes == (report.conversion.max_abs_error < 1e-4)
+    assert passes == any(check.name == "router tie" for check in report.checks)
+
+
+def test_gemma_3_ties_its_head_late_and_departs_a_little(tmp_path):
+    source = tiny.save_model(
+        tmp_path / "source", "gemma3_text", head_dim=32, sliding_window=16, sliding_window_pattern=2
+    )
+    report = verify(convert(source, tmp_path / "out", bits=8).folder)
+    assert report.passed, report.verdict
+    assert "embedding's scale" in report.warnings[0]
