@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.precision import product_dtype, relaxed_float32
+from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.rounding import Feedback
 from mlx_assay.quantize.calibration.target import slabs
 
@@ -28,29 +28,25 @@ class Moments:
         self._pooled: Tensor | None = None
 
     @classmethod
-    def of_inputs(cls, experts: int, columns: int, device: torch.device) -> "Moments":
-        return cls(torch.zeros(experts, 1, columns, columns, device=device), torch.zeros(experts))
+    def empty(cls, experts: int, chunks: int, size: int, device: torch.device) -> "Moments":
+        return cls(torch.zeros(experts, chunks, size, size, device=device), torch.zeros(experts))
 
     @classmethod
     def of_outputs(cls, experts: int, rows: int, device: torch.device) -> "Moments":
         size = max(size for size in range(1, MAX_CHUNK + 1) if rows % size == 0)
-        return cls(torch.zeros(experts, rows // size, size, size, device=device), torch.zeros(experts))
+        return cls.empty(experts, rows // size, size, device)
 
-    def add_inputs(self, expert: int, inputs: Tensor, weights: Tensor) -> None:
-        """`[tokens, columns]`, each token with its weight. Rounded sums would lose the weak directions."""
-        scaled = inputs * weights.sqrt()[:, None]
-        with relaxed_float32():
-            self.sums[expert, 0].addmm_(scaled.T, scaled)
-        self.counts[expert] += len(inputs)
+    def add(self, expert: int, vectors: Tensor) -> None:
+        """`[tokens, chunks · size]`, multiplied in their own dtype."""
+        for sums, chunk in zip(self.sums[expert], vectors.split(self.sums.shape[-1], 1), strict=True):
+            sums += chunk.T @ chunk
+        self.counts[expert] += len(vectors)
 
     def add_gradients(self, expert: int, gradients: Tensor, inputs: Tensor) -> None:
         """`[tokens, rows]`, and the inputs of the same tokens."""
         size = energy(gradients).sqrt()
         factors = (size * energy(inputs).sqrt()) ** OUTPUT_POWER / size
-        scaled = (gradients * factors[:, None]).to(product_dtype(gradients.device))
-        for sums, chunk in zip(self.sums[expert], scaled.split(self.sums.shape[-1], 1), strict=True):
-            sums += chunk.T @ chunk
-        self.counts[expert] += len(gradients)
+        self.add(expert, narrowed(gradients * factors[:, None]))
 
     def feedback(self, experts: slice, damping: tuple[float, float]) -> Feedback:
         """The moments that other text would give, as well as this sample tells them.

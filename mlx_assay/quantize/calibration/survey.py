@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.quantize.calibration.moments import Moments, energy
+from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.taps import Group, Site, exact_product
 from mlx_assay.quantize.calibration.target import Target
@@ -55,8 +56,8 @@ def survey_block(
             survey.outputs[name].add_gradients(site.expert, gradient[:, site.rows[name]], inputs)
         if with_inputs:
             if site.group not in survey.inputs:
-                survey.inputs[site.group] = Moments.of_inputs(experts, columns, device)
-            survey.inputs[site.group].add_inputs(site.expert, inputs, energies)
+                survey.inputs[site.group] = Moments.empty(experts, 1, columns, device)
+            survey.inputs[site.group].add(site.expert, narrowed(inputs * energies.sqrt()[:, None]))
 
     def watch(batch: int, site: Site, inputs: Tensor) -> Tensor:
         outputs = exact_product(site, inputs)

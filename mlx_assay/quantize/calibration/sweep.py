@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mlx_assay.quantize.calibration import moments
 from mlx_assay.quantize.calibration.moments import Moments, token_weights
+from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.rounding import Rounded, round_weights
 from mlx_assay.quantize.calibration.stages import find_stages, find_writers
 from mlx_assay.quantize.calibration.survey import Survey
@@ -30,138 +31,148 @@ def quantize_block(
     tape: Tape, layer: int, targets: Sequence[Target], survey: Survey, stream: list[Tensor], keep: Keep
 ) -> None:
     """`stream` goes from the quantized model's inputs of this block to its outputs, in place."""
-    exact = tape.inputs(layer)
-    by_name = {target.name: target for target in targets}
-    plain = {target.name for target in targets if target.shape[0] == 1}
     with tape.tapped(layer, targets) as taps:
-        stages = find_stages(tape, layer, taps, exact[0])
-        writers = find_writers(tape, layer, taps, exact[0], plain)
-        for position, groups in enumerate(stages, 1):
-            if groups := [group for group in groups if any(by_name[name].width for name in group)]:
-                later = {group for rest in stages[position:] for group in rest}
-                stage = _Stage(taps, groups, later, by_name, writers, survey)
-                for batch, hidden in enumerate(stream):
-                    stage.observe(partial(tape.run, layer, batch), batch, exact[batch], hidden)
-                stage.round(keep)
+        block = _Block(tape, layer, taps, {target.name: target for target in targets})
+        for position, groups in enumerate(block.stages, 1):
+            fits = {group: _Fit(block, group, survey) for group in groups if block.quantized(group)}
+            later = {group for rest in block.stages[position:] for group in rest}
+            for batch, hidden in enumerate(stream if fits else ()):
+                block.observe(batch, hidden, fits, later)
+            while fits:
+                fits.popitem()[1].round(keep)
         taps.handler = lambda site, inputs: multiply(inputs, site.rounded)
         for batch, hidden in enumerate(stream):
             stream[batch] = tape.run(layer, batch, hidden)
 
 
-class _Stage:
-    """Products that take the same inputs, and so can be quantized at once."""
+class _Block:
+    """A block that is partly quantized, and what the source's block did with the same text."""
 
-    def __init__(
-        self,
-        taps: Taps,
-        groups: list[Group],
-        later: set[Group],
-        targets: dict[str, Target],
-        writers: dict[Site, float],
-        survey: Survey,
-    ) -> None:
-        self._taps, self._targets, self._writers, self._survey = taps, targets, writers, survey
-        self._later = later
-        self._typical = {group: survey.typical_energy(group) for group in groups}
-        device = next(iter(taps.sites.values())).exact.device
-        self._inputs = {group: Moments.of_inputs(*targets[group[0]].shape[::2], device) for group in groups}
-        self._misses = {
-            name: torch.zeros(targets[name].shape, device=device)
-            for group in groups
-            for name in group
-            if targets[name].width
-        }
-        """`Σ weight · (wanted output - output) inputᵀ` over tokens, for each target."""
+    def __init__(self, tape: Tape, layer: int, taps: Taps, targets: dict[str, Target]) -> None:
+        self.taps, self.targets, self.device = taps, targets, tape.reference.device
+        self._run = partial(tape.run, layer)
+        self._exact = tape.inputs(layer)
+        self.stages = find_stages(tape, layer, taps, self._exact[0])
+        plain = {name for name, target in targets.items() if target.shape[0] == 1}
+        self.writers = find_writers(tape, layer, taps, self._exact[0], plain)
+        self._source = [self._record(batch) for batch in range(len(self._exact))]
 
-    def observe(self, run: Callable[[Tensor], Tensor], batch: int, exact: Tensor, hidden: Tensor) -> None:
-        """Run a batch through the source's block and then through the partly quantized one."""
-        wanted: dict[Site, Tensor] = {}
-        drift = (exact.float() - hidden).flatten(0, -2)
+    def quantized(self, group: Group) -> list[Target]:
+        return [self.targets[name] for name in group if self.targets[name].width]
+
+    def observe(self, batch: int, hidden: Tensor, fits: dict[Group, "_Fit"], later: set[Group]) -> None:
+        """Run as much of the block as the fits depend on, and show them what reaches their products."""
+        source_inputs, source_outputs = map(dict, self._source[batch])
+        drift = self._exact[batch].float() - hidden
+        unseen = set(fits)
         same_routing = False
 
-        def source(site: Site, inputs: Tensor) -> Tensor:
-            outputs = multiply(inputs, site.exact)
-            if site.group in self._inputs or site in self._writers or self._routes(site):
-                wanted.setdefault(site, outputs.clone())
-            return outputs
-
-        def quantized(site: Site, inputs: Tensor) -> Tensor:
+        def product(site: Site, inputs: Tensor) -> Tensor:
             nonlocal same_routing
-            outputs = multiply(inputs, site.rounded)
-            goal = wanted.pop(site, None)
-            if goal is None or goal.shape != outputs.shape or (self._is_expert(site) and not same_routing):
-                goal = outputs
-            miss = (goal - outputs).flatten(0, -2)
-            if gain := self._writers.get(site):
-                # What is added to the residual stream can also undo the error that is in it already.
-                miss = drift.add_(miss, alpha=gain) / gain
-            if site.group in self._inputs:
-                self._add(site, batch, inputs.flatten(0, -2), miss)
-            if self._routes(site):
+            is_expert = any(self.targets[name].shape[0] > 1 for name in site.rows)
+            outputs = None
+            if site in self.writers and site in source_outputs and site.group not in later:
+                outputs = multiply(inputs, site.rounded)
+                drift.add_(source_outputs.pop(site) - outputs, alpha=self.writers[site])
+            if site.group in fits:
+                wanted = source_inputs.pop(site, None)
+                if outputs is not None:
+                    # What is added to the residual stream can also undo the error that is in it already.
+                    miss = drift / self.writers[site]
+                elif wanted is not None and wanted.shape == inputs.shape and (same_routing or not is_expert):
+                    miss = wanted - inputs
+                else:
+                    miss = None
+                fits[site.group].add(site.expert, batch, inputs, miss)
+                if not is_expert:
+                    unseen.discard(site.group)
+                if not unseen:
+                    raise _StageSeen
+            if self._routes(site) and site in source_outputs:
                 # The source's routing gives each expert the same tokens in both runs.
                 same_routing = True
-                return goal
-            return outputs
-
-        self._run(run, exact, source)
-        self._run(run, hidden, quantized)
-
-    def round(self, keep: Keep) -> None:
-        for group, inputs in self._inputs.items():
-            targets = [self._targets[name] for name in group if name in self._misses]
-            results: dict[str, list[Rounded]] = {target.name: [] for target in targets}
-            sites = {site.expert: site for site in self._taps.sites.values() if site.group == group}
-            for experts in inputs.slabs(targets[0].shape[1]):
-                feedback = inputs.feedback(experts, moments.INPUT_DAMPING)
-                for target in targets:
-                    assert target.width
-                    weights = target.read(experts, inputs.sums.device)
-                    weights.add_(feedback.divide(self._misses[target.name][experts]), alpha=CORRECTION)
-                    gradients = self._survey.outputs.get(target.name)
-                    outputs = gradients.feedback(experts, moments.OUTPUT_DAMPING) if gradients else None
-                    rounded = round_weights(weights, feedback, outputs, target.width, target.dtype)
-                    results[target.name].append(rounded)
-                    for expert, values in enumerate(rounded.values(), experts.start):
-                        if expert in sites:
-                            sites[expert].replace(target.name, values)
-            for target in targets:
-                keep(target, results[target.name])
-
-    def _run(
-        self, run: Callable[[Tensor], Tensor], hidden: Tensor, product: Callable[[Site, Tensor], Tensor]
-    ) -> None:
-        """Run as little of the block as this stage depends on."""
-        unseen = set(self._inputs)
-
-        def handler(site: Site, inputs: Tensor) -> Tensor:
+                return source_outputs.pop(site).to(torch.float32, copy=True)
+            if outputs is not None:
+                return outputs
             # One expert's later products come before the next expert's earlier ones.
-            if site.group in self._later:
+            if site.group in fits or site.group in later:
                 return inputs.new_zeros(*inputs.shape[:-1], len(site.exact))
-            outputs = product(site, inputs)
-            if not self._is_expert(site):
-                unseen.discard(site.group)
-            if not unseen:
-                raise _StageSeen
+            return multiply(inputs, site.rounded)
+
+        self.taps.handler = product
+        with suppress(_StageSeen):
+            self._run(batch, hidden)
+
+    def _record(self, batch: int) -> tuple[dict[Site, Tensor], dict[Site, Tensor]]:
+        """The outputs of writers and routers, and the inputs of the other products."""
+        taken: dict[Site, Tensor] = {}
+        given: dict[Site, Tensor] = {}
+        last = narrow = torch.empty(0)
+
+        def product(site: Site, inputs: Tensor) -> Tensor:
+            nonlocal last, narrow
+            if inputs is not last:
+                last, narrow = inputs, inputs.to(site.exact.dtype, copy=True)
+            outputs = multiply(narrow, site.exact)
+            if site in self.writers or self._routes(site):
+                given.setdefault(site, outputs.to(site.exact.dtype, copy=True))
+            if site not in self.writers and self.quantized(site.group):
+                taken.setdefault(site, narrow)
             return outputs
 
-        self._taps.handler = handler
-        with suppress(_StageSeen):
-            run(hidden)
-
-    def _add(self, site: Site, batch: int, inputs: Tensor, miss: Tensor) -> None:
-        energies = self._survey.energies.get((site.group, site.expert, batch))
-        if energies is None or len(energies) != len(inputs):
-            # Other tokens were routed here when the gradients were taken.
-            energies = inputs.new_full((len(inputs),), self._typical[site.group])
-        weights = token_weights(energies, inputs)
-        self._inputs[site.group].add_inputs(site.expert, inputs, weights)
-        dtype = site.exact.dtype
-        products = miss.to(dtype).T @ (inputs * weights[:, None]).to(dtype)
-        for name in site.rows.keys() & self._misses:
-            self._misses[name][site.expert] += products[site.rows[name]]
+        self.taps.handler = product
+        self._run(batch, self._exact[batch])
+        return taken, given
 
     def _routes(self, site: Site) -> bool:
-        return any(self._targets[name].is_router for name in site.rows)
+        return any(self.targets[name].is_router for name in site.rows)
 
-    def _is_expert(self, site: Site) -> bool:
-        return any(self._targets[name].shape[0] > 1 for name in site.rows)
+
+class _Fit:
+    """For one product: the weights that best give the source's outputs from the quantized model's inputs."""
+
+    def __init__(self, block: _Block, group: Group, survey: Survey) -> None:
+        self._block, self._group, self._survey = block, group, survey
+        self._writer = next((site for site in block.writers if site.group == group), None)
+        self._typical_energy = survey.typical_energy(group)
+        experts, _, columns = block.targets[group[0]].shape
+        self._inputs = Moments.empty(experts, 1, columns, block.device)
+        size = len(self._writer.exact) if self._writer else columns
+        self._misses = torch.zeros(experts, size, columns, device=block.device)
+        """`Σ weight · miss inputᵀ` over tokens. A writer's miss is in its outputs, any other's in its inputs."""
+
+    def add(self, expert: int, batch: int, inputs: Tensor, miss: Tensor | None) -> None:
+        inputs = inputs.flatten(0, -2)
+        energies = self._survey.energies.get((self._group, expert, batch))
+        if energies is None or len(energies) != len(inputs):
+            # Other tokens were routed here when the gradients were taken.
+            energies = inputs.new_full((len(inputs),), self._typical_energy)
+        roots = token_weights(energies, inputs).sqrt()[:, None]
+        scaled = narrowed(inputs * roots)
+        self._inputs.add(expert, scaled)
+        if miss is not None and miss.shape[-1] == self._misses.shape[1]:
+            self._misses[expert] += narrowed(miss.flatten(0, -2) * roots).T @ scaled
+
+    def round(self, keep: Keep) -> None:
+        targets = self._block.quantized(self._group)
+        results: dict[str, list[Rounded]] = {target.name: [] for target in targets}
+        sites = {site.expert: site for site in self._block.taps.sites.values() if site.group == self._group}
+        for experts in self._inputs.slabs(targets[0].shape[1]):
+            feedback = self._inputs.feedback(experts, moments.INPUT_DAMPING)
+            slopes = feedback.divide(self._misses[experts]).mul_(CORRECTION)
+            for target in targets:
+                assert target.width
+                weights = target.read(experts, self._block.device)
+                if self._writer:
+                    weights += slopes[:, self._writer.rows[target.name]]
+                else:
+                    weights += narrowed(weights) @ narrowed(slopes)
+                gradients = self._survey.outputs.get(target.name)
+                outputs = gradients.feedback(experts, moments.OUTPUT_DAMPING) if gradients else None
+                rounded = round_weights(weights, feedback, outputs, target.width, target.dtype)
+                results[target.name].append(rounded)
+                for expert, values in enumerate(rounded.values(), experts.start):
+                    if expert in sites:
+                        sites[expert].replace(target.name, values)
+        for target in targets:
+            keep(target, results[target.name])

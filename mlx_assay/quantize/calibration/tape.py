@@ -15,7 +15,8 @@ from mlx_assay.quantize.calibration.taps import Taps
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace
 
-BATCH = 2
+# Windows in a batch. Each expert sees only a share of them, and small products are slow.
+BATCH, EXPERT_BATCH = 2, 6
 _LOGIT_ROWS = 64
 
 
@@ -28,7 +29,10 @@ class Tape:
         advance: Callable[[float], None],
     ) -> None:
         self.reference = reference
-        self.batches = torch.tensor(windows, device=reference.device).split(BATCH)
+        stacked = any(".experts." in name for name, _ in reference.model.named_parameters())
+        self.batches = torch.tensor(windows, device=reference.device).split(
+            EXPERT_BATCH if stacked else BATCH
+        )
         self.tokens = sum(map(len, windows))
         self.gradients: list[Tensor] = []
         """At the last block's output, for each batch. Their covariance is the curvature of the KL."""
@@ -143,8 +147,8 @@ class Tape:
 
         def note(gradient: Tensor) -> None:
             gradient = gradient.flatten(0, -2)
-            self.head_inputs = self.head_inputs or Moments.of_inputs(1, inputs.shape[1], inputs.device)
-            self.head_inputs.add_inputs(0, inputs, energy(gradient))
+            self.head_inputs = self.head_inputs or Moments.empty(1, 1, inputs.shape[1], inputs.device)
+            self.head_inputs.add(0, inputs * energy(gradient).sqrt()[:, None])
             self.head_rows = self.head_rows + sum(
                 some.square().sum(0) for some in gradient.split(_LOGIT_ROWS)
             )

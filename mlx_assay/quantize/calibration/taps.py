@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.precision import product_dtype
+from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.target import Target
 
 _SIGNED_COLUMNS = 64
@@ -96,7 +96,7 @@ class Taps:
         return self.handler(self.sites[key], inputs)
 
     def _locate(self, weight: Tensor) -> Site:
-        fast = weight.to(product_dtype(weight.device)).contiguous()
+        fast = narrowed(weight).contiguous()
         site = Site(fast, fast)
         if not self._unclaimed:
             return site

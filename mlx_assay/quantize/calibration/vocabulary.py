@@ -33,7 +33,7 @@ def tables(tape: Tape, targets: Sequence[Target], gradients: list[Tensor]) -> It
             continue
         _, count, size = target.shape
         is_head, is_embedding = (_holds(tape, module, target) for module in (head, embedding))
-        columns = Moments.of_inputs(1, size, reference.device)
+        columns = Moments.empty(1, 1, size, reference.device)
         rows = torch.zeros(count, device=reference.device)
         gain = 0.0
         if is_embedding and gradients[0].shape == (*tape.batches[0].shape, size):
@@ -41,7 +41,7 @@ def tables(tape: Tape, targets: Sequence[Target], gradients: list[Tensor]) -> It
                 gain = slope(embedding.weight[tape.batches[0]], tape.inputs(tape.layers[0])[0].float())
             for ids, gradient in zip(tape.batches, gradients, strict=True):
                 scaled = gain * gradient.flatten(0, 1)
-                columns.add_inputs(0, scaled, scaled.new_ones(len(scaled)))
+                columns.add(0, scaled)
                 rows += torch.bincount(ids.flatten().cpu(), energy(scaled).cpu(), count).to(rows)
         if is_head and tape.head_inputs:
             columns.sums += tape.head_inputs.sums
