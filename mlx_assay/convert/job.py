@@ -15,7 +15,9 @@ from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan
 from mlx_assay.convert.planner import make_plan, with_quantization_config
 from mlx_assay.convert.sources import float_source, map_checkpoint
-from mlx_assay.models.family import Family
+from mlx_assay.errors import InputError
+from mlx_assay.models.family import Family, own_families
+from mlx_assay.models.literals import transformers_defaults
 from mlx_assay.models.mapping import MappedTensor
 
 
@@ -42,6 +44,7 @@ def plan_job(source: str | Path | Source, revision: str | None, options: Options
     checkpoint, family, config, model, weights = map_checkpoint(
         float_source(source, revision, options), options
     )
+    _require_trust(checkpoint, options)
     plan = make_plan(checkpoint, family, config, model, weights, options)
     job = Job(checkpoint, family, model, weights, options, plan)
     if not options.has_budget:
@@ -49,3 +52,15 @@ def plan_job(source: str | Path | Source, revision: str | None, options: Options
     from mlx_assay.convert.budget import fit_budget
 
     return replace(job, plan=with_quantization_config(fit_budget(job), model))
+
+
+def _require_trust(checkpoint: Checkpoint, options: Options) -> None:
+    """Said now, and not after the whole conversion, when the check would have to run that code."""
+    model_type = checkpoint.config["model_type"]
+    if options.trust_remote_code or checkpoint.is_mlx or "auto_map" not in checkpoint.config:
+        return
+    if model_type not in own_families() and not transformers_defaults(model_type):
+        raise InputError(
+            f"Only the checkpoint's own code defines {model_type!r} for PyTorch. "
+            "Read that code, then add --trust-remote-code."
+        )

@@ -204,11 +204,11 @@ def _source_notes(
     rounded = sum(widths.get(name) is not None for name in coded) - len(kept)
     if kept:
         shown = ", ".join(sorted({str(widths[name]) for name in kept}))
-        yield f"{len(kept)} weights keep the source's own codes ({shown}), with no second rounding."
+        yield f"The source's own codes ({shown}) are kept for {len(kept)} of its weights: no second rounding."
     if rounded:
         yield (
-            f"{rounded} weights are quantized already and are rounded again, so the errors add up. "
+            f"The source is quantized already, so in {rounded} of its weights the errors add up. "
             "The float model would give a better result."
         )
     if (floats := len(coded) - len(kept) - rounded) and not options.dequantize:
-        yield f"{floats} of the source's quantized weights are written as floats."
+        yield f"Floats are written for {floats} of the source's quantized weights."

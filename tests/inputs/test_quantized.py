@@ -166,7 +166,7 @@ def test_gptq_experts_are_stacked_with_their_codes(tmp_path):
             tensors[f"{module}.qzeros"] = torch.full((groups, len(codes) // 8), 0x77777777, dtype=torch.int32)
             tensors[f"{module}.scales"] = torch.full((groups, len(codes)), 1 / 32, dtype=torch.float16)
     (source / "quantize_config.json").write_text('{"bits": 4, "group_size": 64}')
-    assert "6 weights keep" in assert_right(
+    assert "kept for 6 of" in assert_right(
         source, tmp_path / "out", tiny.torch_logits(plain), "--dtype", "float32"
     )
 
@@ -183,7 +183,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
             tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             expected[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     tiny.edit_json(source / "config.json", quantization_config={"quant_method": "mxfp4"})
-    assert "12 weights keep" in assert_right(source, tmp_path / "out", tiny.torch_logits(plain))
+    assert "kept for 12 of" in assert_right(source, tmp_path / "out", tiny.torch_logits(plain))
     assert_right(source, tmp_path / "floats", tiny.torch_logits(plain), "--dequantize")
 
 
@@ -229,9 +229,7 @@ def test_an_adapter_on_a_quantized_source_rounds_only_what_it_changes(mlx_folder
     peft.get_peft_model(
         base, peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
     ).save_pretrained(tmp_path / "adapter")
-    assert "2 weights are quantized already" in converted(
-        mlx_folder, tmp_path / "out", "--adapter", tmp_path / "adapter"
-    )
+    assert "in 2 of its weights" in converted(mlx_folder, tmp_path / "out", "--adapter", tmp_path / "adapter")
     ours, theirs = stored(tmp_path / "out"), stored(mlx_folder)
     assert {name.split(".")[-2] for name in theirs if not mx.array_equal(ours[name], theirs[name])} == {
         "down_proj"

@@ -123,6 +123,9 @@ def test_remote_code_is_never_run_to_convert(source, tmp_path):
     converted(source, tmp_path / "known")
     tiny.edit_json(source / "config.json", model_type="homemade")
     assert_refused(source, tmp_path, "homemade")
+    tiny.edit_json(source / "config.json", model_type="xverse")
+    assert_refused(source, tmp_path, "xverse", "--trust-remote-code")
+    converted(source, tmp_path / "trusted", "--trust-remote-code")
     assert not (tmp_path / "ran").exists()
 
 

@@ -108,7 +108,7 @@ def _unfit_note(method: str, unfit: list[tuple[str, Grid]]) -> str:
         what = f"{grid.bits} bits in groups of {grid.group_size}"
     more = f" and {len(unfit) - 1} more" if len(unfit) > 1 else ""
     return (
-        f"MLX cannot store {method}'s {what}, so these are dequantized: {name}{more}. "
+        f"MLX cannot store {what} ({method}), so these are dequantized: {name}{more}. "
         "Quantizing them again adds a second error."
     )
 
