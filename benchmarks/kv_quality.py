@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--windows", type=int, default=2)
+    parser.add_argument("--windows", type=int, default=1)
     arguments = parser.parse_args()
     checkpoint = open_checkpoint(arguments.folder)
     model, dtype = tune_for_device(lazy_model(checkpoint)), float_dtype(checkpoint)

@@ -15,7 +15,7 @@ from mlx_assay.verify.kv_sizes import SIDES, Lane, Sizes
 
 DEFAULT_MAX_KL = 0.01
 PROBE_BITS = 3
-KL_ROUNDS = 4
+_KL_ROUNDS = 4
 _MOST_CONTEXT = 100_000_000
 # A group apart, so that every choice quantizes at the same positions and one float run serves them all.
 _RECENT = tuple(Setting.recent + groups * Setting.group_size for groups in (0, 1, 3))
@@ -83,7 +83,7 @@ class Search:
         trials, least = list(uniform), min(trial.bytes for trial in uniform)
         bit = self.sizes.stock(2) - self.sizes.stock(1)
         latest = smallest()
-        for _ in range(KL_ROUNDS if latest.kl else 0):
+        for _ in range(_KL_ROUNDS if latest.kl else 0):
             # A bit more divides the KL by about four. The aim is just inside the limit.
             bits = math.log(max(latest.kl, max_kl / 16) / (0.9 * max_kl), 4)
             allowed = min(max(least, latest.bytes + round(bits * bit)), smallest().bytes - bit // 10)

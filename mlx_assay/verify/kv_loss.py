@@ -19,6 +19,7 @@ from mlx_assay.models.load import lazy_model
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
 from mlx_assay.quantize.kv.layers import kind, quantize_cache
 from mlx_assay.quantize.kv.setting import float_dtype
+from mlx_assay.verify.distance import log_softmax
 from mlx_assay.verify.kv_sizes import Sizes
 
 # A call's own tokens attend in floats. Calls that end where a group is quantized therefore see just what
@@ -27,6 +28,7 @@ STEP = Setting.group_size
 FIRST_GROUP_ENDS = Setting.first + Setting.recent + STEP
 # Each scored token keeps a float for every word of the vocabulary.
 _MOST_SCORED = 2048
+_RUIN = 1e3
 
 
 class KVLoss(BaseModel):
@@ -52,13 +54,13 @@ class FloatRun:
         later = whole[len(whole) // 2 :] or [len(self._calls) - 1]
         wanted = {later[round(place)] for place in np.linspace(len(later) - 1, 0, snapshots)}
         self._snapshots: dict[int, list[Any]] = {}
-        self._expected: list[mx.array] = []
+        self._expected: list[np.ndarray] = []
         cache = make_cache(model)
         for call in range(len(self._calls)):
             if call in wanted:
                 self._snapshots[call] = copy.deepcopy(cache)
             self._expected.append(self._log_probabilities(call, cache))
-            if mx.isnan(self._expected[-1]).any():
+            if np.isnan(self._expected[-1]).any():
                 raise CheckFailed("The model gives NaN. `mlx-assay verify` finds the layer that does.")
 
     def compare(self, cache: list[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -76,15 +78,16 @@ class FloatRun:
 
     def _compared(self, call: int, cache: list[Any]) -> tuple[np.ndarray, np.ndarray]:
         expected, found = self._expected[call], self._log_probabilities(call, cache)
-        chances = mx.exp(expected)
-        kl = mx.where(chances > 0, chances * (expected - found), 0).sum(-1)
+        kl = np.einsum("tv,tv->t", np.exp(expected), expected - found)
         # An overflow must count as ruin, and stay a number that JSON can hold.
-        kl = mx.clip(mx.nan_to_num(kl, nan=1e3), 0, 1e3)
-        return np.array(kl), np.array(expected.argmax(-1) == found.argmax(-1))
+        return np.nan_to_num(kl, nan=_RUIN).clip(0, _RUIN), expected.argmax(-1) == found.argmax(-1)
 
-    def _log_probabilities(self, call: int, cache: list[Any]) -> mx.array:
+    def _log_probabilities(self, call: int, cache: list[Any]) -> np.ndarray:
+        """In NumPy, whose exponential is three times as fast as MLX's on a CPU."""
         logits = self.model(self._ids[:, slice(*self._calls[call])], cache=cache)
-        return nn.log_softmax(logits[0, :: self._stride].astype(mx.float32))
+        scores = log_softmax(np.array(logits[0, :: self._stride].astype(mx.float32)))
+        # Some models give minus infinity to tokens that they never use.
+        return np.maximum(scores, -_RUIN, out=scores)
 
 
 class _StockRounding(KVCache):

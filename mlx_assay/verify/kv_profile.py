@@ -32,7 +32,7 @@ _FEWEST_TOKENS, _MOST_TOKENS = 128, 131072
 # Not one of the texts that `verify` scores.
 _BUILT_IN_TEXT = files("mlx_assay.quantize.calibration") / "texts" / "prose.txt"
 _DEFAULT_CONTEXT = 2048
-_SNAPSHOTS = 3
+_SNAPSHOTS = 2
 _CONTEXT_BINS = 8
 _FLOATS = Setting((FLOAT_BITS,), (FLOAT_BITS,))
 
