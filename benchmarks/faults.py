@@ -9,6 +9,7 @@ import io
 import shutil
 import tempfile
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 from mlx_assay.convert import convert
@@ -39,6 +40,30 @@ def broken(shop: Workshop, family: str, widths: list[int]) -> Iterator[tuple[str
                 yield fault.name, grades
 
 
+def calibrated_by_mlx_lm(source: Path, folder: Path, method: str, bits: int) -> None:
+    import mlx.core as mx
+    from mlx.optimizers import Adam
+    from mlx_lm.quant import awq, dwq, gptq
+    from mlx_lm.utils import load, quantize_model, save
+
+    model, tokenizer, config = load(str(source), return_config=True)
+    text = Path(argparse.__file__).read_text(encoding="utf-8")
+    data = mx.array(tokenizer.encode(text[: 16 * 128])[: 16 * 128]).reshape(16, 128)
+    if method == "AWQ":
+        awq.awq_quantize(model, data, awq.AWQ_MODEL_CONFIGS[config["model_type"]], bits=bits, n_grid=5)
+        config = awq.update_config(model, config)
+    elif method == "GPTQ":
+        model, config["quantization"] = gptq.gptq_quantize(model, data, bits, 64, bits, 64)
+    else:
+        teacher, rows = load(str(source))[0], [(row[:32], 0) for row in data.tolist()]
+        model, config = quantize_model(model, config, 64, bits)
+        optimizer = Adam(1e-4, bias_correction=True)
+        dwq.dwq_quantize(
+            model, lambda x, *_, **__: teacher(x), optimizer, rows, rows[:2], 2, 64, 0, mx.float32
+        )
+    save(folder, source, model, tokenizer, config)
+
+
 def sound(shop: Workshop, family: str) -> Iterator[bool]:
     from mlx_lm.convert import convert as stock_convert
 
@@ -58,6 +83,10 @@ def sound(shop: Workshop, family: str) -> Iterator[bool]:
             folder = folders[f"mlx_lm.convert, {bits} bits"] = shop.root / f"stock-{family}-{bits}"
             with contextlib.redirect_stdout(io.StringIO()):
                 stock_convert(str(older), str(folder), quantize=True, q_bits=bits)
+        for method, bits in product(("AWQ", "GPTQ", "DWQ"), (2, 4)) if family == "qwen2" else ():
+            folder = folders[f"mlx-lm's {method}, {bits} bits"] = shop.root / f"{method}-{bits}"
+            with contextlib.redirect_stdout(io.StringIO()):
+                calibrated_by_mlx_lm(older, folder, method, bits)
     for name, folder in folders.items():
         if not (report := judged(folder, source)).conversion.passed:
             print(f"{family}, {name}: {report.verdict}", flush=True)

@@ -16,19 +16,22 @@ from mlx_assay.verify.runner import Outputs
 from mlx_assay.verify.subject import RUN_ERRORS, Build, Subject
 from mlx_assay.verify.trial import Trial
 
-_LIKE_BFLOAT16 = 200
+# As multiples of the tolerance.
+_FAINT, _LIKE_BFLOAT16 = 0.1, 200
 
 
 def check_arithmetic(subject: Subject, trial: Trial, gaps: dict[Probe, Gap]) -> list[Check | Fault]:
     """Explain each probe that disagrees. The gap of one that a router's tie explains is replaced."""
     findings: list[Check | Fault] = []
-    wrong = sorted((p for p in gaps if not gaps[p].agrees), key=lambda p: (p.kind == "image", len(p.ids)))
-    for probe in wrong:
+    ordered = sorted(gaps, key=lambda probe: (probe.kind == "image", len(probe.ids)))
+    wrong = [probe for probe in ordered if not gaps[probe].agrees]
+    # An error within the tolerance is a fault too, if the source's config removes most of it.
+    for probe in wrong or [probe for probe in ordered if gaps[probe].excess > _FAINT][:1]:
         error = gaps[probe].absolute
         departure = Departure(subject, trial.expected, probe, trial.wanted[probe], gaps[probe])
         if fault := departure.config_fault():
             return [fault]
-        if departure.is_slight:
+        if departure.gap.agrees or departure.is_slight:
             continue
         if isinstance(found := departure.definition_fault(), Gap):
             gaps[probe] = found
@@ -86,14 +89,15 @@ class Departure:
         folder, source = self.subject.folder.config, self.subject.source.config
         if not any(differing_keys(folder, source)):
             return None
-        best = self._outputs(source)
+        best, close = self._outputs(source), min(1, self.gap.excess / 4)
+
+        def is_best(config: Config) -> bool:
+            return gap(self.probe, self._outputs(config), best).excess <= close
+
         # A stock definition may be wrong with the source's config too, and in another way with this one.
-        if (
-            not gap(self.probe, best, self.wanted).agrees
-            and gap(self.probe, self._outputs(folder), best).agrees
-        ):
+        if gap(self.probe, best, self.wanted).excess > close and (self.gap.agrees or is_best(folder)):
             return None
-        cause = config_cause(self.subject, lambda config: gap(self.probe, self._outputs(config), best).agrees)
+        cause = config_cause(self.subject, is_best)
         if cause is None:
             return None
         module = locate(self.subject.twin(build=self.build), self.probe, self.expected).module

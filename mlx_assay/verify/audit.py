@@ -15,10 +15,12 @@ from mlx_assay.verify.subject import Subject
 class Match(IntEnum):
     EXACT = 0
     ROUNDED = 1
-    """As plain rounding to its width or dtype gives, or closer."""
-    RETUNED = 2
+    """The very bytes that plain rounding to its width gives, or the nearest floats."""
+    NUDGED = 2
+    """All but those, as another device's rounding or a little distillation gives."""
+    RETUNED = 3
     """Rounded in another way, with no more error."""
-    CHANGED = 3
+    CHANGED = 4
     """Further from the source than rounding explains: calibrated, or wrong."""
 
 
@@ -34,14 +36,20 @@ def audit(subject: Subject, weights: dict[str, Stored]) -> dict[str, Match]:
             match = max(chunks, default=Match.EXACT)
             # A quantized source's values lie on a grid, where a last bit decides which way a tie is rounded.
             is_tie = match == Match.RETUNED and subject.source.checkpoint.decoded_from
-            matches[name] = Match.ROUNDED if is_tie else match
+            matches[name] = Match.NUDGED if is_tie else match
             advance(stored.nbytes)
     return matches
 
 
 def is_calibrated(weights: dict[str, Stored], matches: dict[str, Match]) -> bool:
+    def over(names: list[str], least: Match, share: float) -> bool:
+        return sum(matches[name] >= least for name in names) > share * len(names)
+
     quantized = [name for name, stored in weights.items() if stored.width]
-    return 2 * sum(matches[name] > Match.ROUNDED for name in quantized) > len(quantized)
+    floats = [name for name, stored in weights.items() if not stored.width]
+    # DWQ trains the scales, which may hardly move, and with them the norms and biases.
+    is_distilled = over(quantized, Match.NUDGED, 0.5) and over(floats, Match.CHANGED, 0.2)
+    return is_distilled or over(quantized, Match.RETUNED, 0.5)
 
 
 def precision(stored: Stored) -> float:
@@ -76,7 +84,7 @@ def _match(stored: Stored, original: Stored, start: int, stop: int) -> Match:
         if not (error <= 1.3 * implied + precision(stored) * size).all():
             return Match.CHANGED
         nearest = min(float(np.linalg.norm(error)), float(np.linalg.norm(got - rounded)))
-        return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.ROUNDED
+        return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.NUDGED
 
 
 def _same_bytes(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:

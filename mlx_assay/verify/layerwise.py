@@ -85,18 +85,19 @@ def locate(runner: Runner, probe: Probe, expected: Expected) -> Location:
 
     [outputs] = runner.run([lambda: runner.forward(probe, forcing)])
     forced = gap(probe, outputs, trace)
+    worst = max((float(errors.max()) for _, errors in steps), default=0)
+    if worst < allowed and forced.excess < 0.1:
+        allowed = worst / 4  # The fault is fainter than the usual allowance for rounding.
     departing = [(path, count) for path, errors in steps if (count := int((errors > allowed).sum()))]
-    if not departing and not forced.agrees:
+    if not departing:
         heads = [path for path in outside if "norm" not in path and "ln" not in path]
         return Location(heads[-1] if heads else "lm_head", False, forced)
     # Where two router logits are within rounding of each other, either side may choose either expert.
     ties = 2 + len(probe.ids) * len(mixtures) // 2000
     is_tie = (
-        forced.agrees
-        and {path for path, _ in departing} <= mixtures
-        and 0 < sum(n for _, n in departing) <= ties
+        forced.agrees and {path for path, _ in departing} <= mixtures and sum(n for _, n in departing) <= ties
     )
-    path = departing[0][0] if departing else max(steps, key=lambda step: step[1].max(), default=("model",))[0]
+    path = departing[0][0]
     if path in runner.layout.labels and not is_tie:
         path = _inside(runner, probe, expected, path, trace, allowed)
     return Location(path, is_tie, forced)

@@ -106,3 +106,14 @@ def test_a_model_that_raises_when_run_and_a_stray_weight_file(shop, tmp_path):
     assert "num_experts_per_tok is 99 and should be 2" in verify(folder).verdict
     shutil.copy(shop.sound("granitemoe") / "model.safetensors", folder / "model-old.safetensors")
     assert verify(folder).first_divergence.module == "model-old.safetensors"
+
+
+def test_a_wrong_setting_fails_even_where_its_effect_is_within_the_tolerance(shop, tmp_path):
+    folder = shutil.copytree(shop.sound("llama", 4), tmp_path / "out")
+    tiny.edit_json(folder / "config.json", rope_theta=10000.4)
+    report = verify(folder)
+    assert report.conversion.max_abs_error < 3e-4
+    assert (report.first_divergence.module, report.first_divergence.kind) == (
+        "model.layers.0.self_attn",
+        "config",
+    )

@@ -12,7 +12,7 @@ from mlx_assay.verify import verify
 from tests import tiny
 from tests.adapters.made import save_peft
 from tests.models import phi
-from tests.models.vision import made
+from tests.models.vision import made, others
 from tests.verify.faults import FAULTS, L1, SOURCES, grade
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -65,6 +65,14 @@ def rescale_as_awq_does(folder, layers=LAYERS):
         folder[f"{layer}.mlp.down_proj.weight"] = folder[f"{layer}.mlp.down_proj.weight"] * scales.T
 
 
+def distil_as_dwq_does(folder):
+    for index, (name, value) in enumerate(folder.stored.items()):
+        if value.dtype != mx.uint32:
+            folder.stored[name] = (
+                value * (1 + 0.01 * mx.random.normal(value.shape, key=mx.random.key(index)))
+            ).astype(value.dtype)
+
+
 def rotate_the_residual_stream(folder):
     turn = mx.array(np.linalg.qr(np.random.default_rng(0).normal(size=(128, 128)))[0].astype(np.float32))
     readers = {"model.norm": ["lm_head"]}
@@ -86,10 +94,11 @@ def rotate_the_residual_stream(folder):
         (None, rescale_as_awq_does),
         (4, rescale_as_awq_does),
         (3, lambda folder: rescale_as_awq_does(folder, [L1])),
+        (2, distil_as_dwq_does),
         (4, rotate_the_residual_stream),
     ],
 )
-def test_weights_changed_without_changing_the_function_pass(shop, tmp_path, bits, change):
+def test_weights_changed_on_purpose_pass(shop, tmp_path, bits, change):
     report = verify(shop.broken("llama", bits, change, tmp_path / "changed"))
     assert (report.conversion.passed, report.conversion.weights) == (True, "calibrated"), report.verdict
 
@@ -195,3 +204,13 @@ def test_gemma_3_ties_its_head_late_and_departs_a_little(tmp_path):
     report = verify(convert(source, tmp_path / "out", bits=8).folder)
     assert report.passed, report.verdict
     assert "embedding's scale" in report.warnings[0]
+
+
+def test_a_vision_model_that_mlx_lm_cut_to_its_decoder_passes_with_a_warning(tmp_path):
+    from mlx_lm.convert import convert as stock_convert
+
+    tiny.edit_json((source := others.save(tmp_path / "source", "gemma3")) / "config.json", vocab_size=320)
+    stock_convert(str(source), str(tmp_path / "out"), quantize=True)
+    report = verify(tmp_path / "out", source=source)
+    assert report.conversion.passed, report.verdict
+    assert [warning for warning in report.warnings if "vision tower" in warning]
