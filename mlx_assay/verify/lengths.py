@@ -1,6 +1,6 @@
 """The lengths at which a model's arithmetic changes, and the probes that pass them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -84,5 +84,5 @@ def _coverage(limit: Limit, reached: int) -> Check:
     return Check(name=name, status="skipped", detail=f"{past} were not covered. {way}")
 
 
-def _is_length(value: Any) -> bool:
+def _is_length(value: Any) -> TypeGuard[int]:
     return type(value) is int and value > 1

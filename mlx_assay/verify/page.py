@@ -45,11 +45,15 @@ def render_template(name: str, **values: Any) -> str:
     )
     environment.filters |= {
         "size": format_bytes,
-        "figure": lambda value, digits=3: "–" if value is None else f"{value:.{digits}g}",
+        "figure": _figure,
         "percent": lambda value: f"{value:.1%}",
         "token": lambda text: printable(text).replace("\n", "↵").replace("\t", "→"),
     }
     return environment.get_template(name).render(plots=plots, **values)
+
+
+def _figure(value: float | None, digits: int = 3) -> str:
+    return "–" if value is None else f"{value:.{digits}g}"
 
 
 def _grid(modules: list[ModuleWidth], cell: Callable[[ModuleWidth], Cell]) -> dict[str, Any]:

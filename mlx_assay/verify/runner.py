@@ -124,7 +124,7 @@ class Runner:
             if path and "_intercept" not in vars(module) and next(_slots(module), None):
                 need = partial(self._turns.need, path) if path in large else None
                 vars(module).update(_intercept=partial(self._call, path), _need=need)
-                module.__class__ = _watched(type(module))
+                module.__class__ = _watched(module.__class__)
 
     def run(
         self, passes: Sequence[Callable[[], T]], advance: Callable[[float], None] | None = None

@@ -57,7 +57,7 @@ class Stored:
             out[:] = parts[0]
         elif width.mode == "affine":
             scales, biases = (part.astype(np.float32) for part in parts[1:])
-            codes = np.require(parts[0], requirements="CA")
+            codes = np.require(parts[0], requirements=["C", "A"])
             _packed.apply(codes, scales, biases, width.group_size, width.bits, self.shape[-1], out)
         else:
             out[:] = mx.dequantize(

@@ -106,8 +106,8 @@ def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
 
 
 def _windows(subject: Subject, tokenizer: Any, context: int, text: Path | None) -> list[Probe]:
-    embedding = subject.embedding and subject.source.weights[subject.embedding]
-    vocabulary = text_section(subject.source.config).get("vocab_size") or (embedding and embedding.shape[0])
+    rows = subject.source.weights[subject.embedding].shape[0] if subject.embedding else 0
+    vocabulary: int = text_section(subject.source.config).get("vocab_size") or rows
     if tokenizer is None and (text or not vocabulary):
         raise InputError(
             "The source has no tokenizer, so no text can be measured. Copy in its tokenizer files."
