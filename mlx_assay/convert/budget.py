@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 
 from mlx_assay.convert.job import Job
-from mlx_assay.convert.measurements import FORMAT, Measurements, measurements_for
+from mlx_assay.convert.measurements import FORMAT, Measurements, measurements_for, require_text_model
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.shards import lay_out
 from mlx_assay.errors import InputError
@@ -15,6 +15,7 @@ from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, Width
 
 def fit_budget(job: Job) -> Plan:
     """The job's plan with new widths. Floats stay floats, and a rule's width stands."""
+    require_text_model(job)
     quantized = [tensor for tensor in job.plan.tensors if tensor.width]
     weights = [tensor for tensor in job.plan.tensors if tensor.name.endswith(".weight")]
     ruled = {tensor.name for rule in job.options.parsed_rules for tensor in rule.select(weights)}

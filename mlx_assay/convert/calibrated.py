@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.convert.job import Job
-from mlx_assay.errors import InputError
+from mlx_assay.convert.measurements import require_text_model
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.models.reference.streamed import Reference, open_reference
 from mlx_assay.progress import notice, progress
@@ -42,8 +42,7 @@ def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
 
 
 def text_windows(job: Job) -> list[list[int]]:
-    if job.family.runtime is None:
-        raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")
+    require_text_model(job)
     passages = read_passages(job.options.calibration)
     tokenizer = load_tokenizer(job.checkpoint.folder(), trust_remote_code=job.options.trust_remote_code)
     config = job.checkpoint.config | (job.checkpoint.config.get("text_config") or {})

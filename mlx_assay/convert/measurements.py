@@ -14,6 +14,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from mlx_assay import __version__
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.convert.job import Job
+from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.quantize.width import Width
 
@@ -27,6 +28,11 @@ class Measurements(BaseModel):
     tokens: int
     tensors: dict[str, dict[str, dict[str, FiniteFloat]]]
     """By name, method and group size: the KL that a weight adds, times the square of its top code."""
+
+
+def require_text_model(job: Job) -> None:
+    if job.family.runtime is None:
+        raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")
 
 
 def measurements_for(job: Job) -> Measurements:

@@ -5,7 +5,6 @@ from torch import Tensor
 
 # How far each end of a group's range may move in, in steps of its grid.
 CLIPS = (0.25, 0.5, 0.85, 1.4)
-REFITS = 1
 
 
 def fit_grids(groups: Tensor, costs: Tensor, top_code: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -31,10 +30,9 @@ def fit_grids(groups: Tensor, costs: Tensor, top_code: int, dtype: torch.dtype) 
             loss = error(*trial)
             ends[side] = torch.where(loss < least, trial[side], ends[side])
             least = torch.minimum(loss, least)
-    scales, biases = (ends[1] - ends[0]) / top_code, ends[0]
-    for _ in range(REFITS):
-        codes = (groups - biases).mul_(reciprocal(scales)).round_().clamp_(0, top_code)
-        scales, biases = _least_squares(groups, codes, costs, scales)
+    scales = (ends[1] - ends[0]) / top_code
+    codes = (groups - ends[0]).mul_(reciprocal(scales)).round_().clamp_(0, top_code)
+    scales, biases = _least_squares(groups, codes, costs, scales)
     return scales.to(dtype).float(), biases.to(dtype).float()
 
 

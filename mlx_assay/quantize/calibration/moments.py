@@ -1,23 +1,36 @@
 """Second moments of a product's inputs, and of the gradients at its outputs."""
 
+from contextlib import suppress
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.precision import narrowed
+from mlx_assay.errors import InputError
 from mlx_assay.quantize.calibration.rounding import Feedback
 from mlx_assay.quantize.calibration.target import slabs
 
 # Output moments are kept for runs of at most this many rows, so that they are smaller than the weights.
-MAX_CHUNK = 1024
-# A few tokens have most of the gradient. Weighting by a root of it keeps the others in the sample.
-GRADIENT_POWER = 0.5
-INPUT_POWER = 0.0
-OUTPUT_POWER = 0.5
+_MAX_CHUNK = 1024
 # Each expert's sample is padded with this many tokens a dimension from all the experts.
-PRIOR = 0.5
-INPUT_DAMPING = (1.0, 0.01)
-OUTPUT_DAMPING = (4.0, 0.1)
+_PRIOR = 0.5
 _TINY = 1e-30
+
+
+class Damping(NamedTuple):
+    """What is added to a moment's diagonal, so that a fit to one text holds for others."""
+
+    sampling: float
+    """Times the entry itself and the dimensions for each token: a small sample's correlations are noise."""
+    own: float
+    """Times the entry itself."""
+    typical: float
+    """Times the median entry: what is quiet in this text may not be in another."""
+
+
+INPUT_DAMPING = Damping(1.0, 0.02, 0.1)
+OUTPUT_DAMPING = Damping(4.0, 0.02, 0.1)
+TABLE_DAMPING = Damping(0.3, 0.002, 0.01)
 
 
 class Moments:
@@ -33,7 +46,7 @@ class Moments:
 
     @classmethod
     def of_outputs(cls, experts: int, rows: int, device: torch.device) -> "Moments":
-        size = max(size for size in range(1, MAX_CHUNK + 1) if rows % size == 0)
+        size = max(size for size in range(1, _MAX_CHUNK + 1) if rows % size == 0)
         return cls.empty(experts, rows // size, size, device)
 
     def add(self, expert: int, vectors: Tensor) -> None:
@@ -42,31 +55,26 @@ class Moments:
             sums += chunk.T @ chunk
         self.counts[expert] += len(vectors)
 
-    def add_gradients(self, expert: int, gradients: Tensor, inputs: Tensor) -> None:
-        """`[tokens, rows]`, and the inputs of the same tokens."""
-        size = energy(gradients).sqrt()
-        factors = (size * energy(inputs).sqrt()) ** OUTPUT_POWER / size
-        self.add(expert, narrowed(gradients * factors[:, None]))
-
-    def feedback(self, experts: slice, damping: tuple[float, float]) -> Feedback:
-        """The moments that other text would give, as well as this sample tells them.
-
-        The fewer tokens there are for each dimension, the less their correlations are trusted.
-        """
-        sums, counts = self.sums[experts].float(), self.counts[experts].cpu()
+    def feedback(self, experts: slice, damping: Damping) -> Feedback:
+        """The moments that other text would give, as well as this sample tells them."""
+        sums, counts = self.sums[experts], self.counts[experts].cpu()
         size = sums.shape[-1]
         if len(self.sums) > 1:
             if self._pooled is None:
-                self._pooled = self.sums.sum(0, dtype=torch.float32) / max(float(self.counts.sum()), 1)
-            sums, counts = sums + PRIOR * size * self._pooled, counts + PRIOR * size
+                self._pooled = self.sums.sum(0) / max(float(self.counts.sum()), 1)
+            sums, counts = sums.add(self._pooled, alpha=_PRIOR * size), counts + _PRIOR * size
         else:
             sums = sums.clone()
-        by_sample, floor = damping
-        distrust = (by_sample * size / counts.clamp(min=1) + floor / 5).to(sums.device)
+        distrust = (damping.sampling * size / counts.clamp(min=1) + damping.own).to(sums.device)
         diagonal = sums.diagonal(dim1=-2, dim2=-1)
         typical = diagonal.median(-1, keepdim=True).values + 1e-6 * diagonal.mean(-1, keepdim=True)
-        diagonal += distrust[:, None, None] * diagonal + floor * typical + _TINY
-        return Feedback.of(sums.flatten(0, 1))
+        diagonal += distrust[:, None, None] * diagonal + damping.typical * typical + _TINY
+        # Products that were rounded to bfloat16 can leave a sum just short of positive definite.
+        for growth in (0.02, 0.1, 0.5, 2):
+            with suppress(torch.linalg.LinAlgError):
+                return Feedback.of(sums.flatten(0, 1))
+            diagonal *= 1 + growth
+        raise InputError("The source's activations overflow on this text. Quantize it with --bits alone.")
 
     def slabs(self, rows: int) -> list[slice]:
         """Runs of experts to round together, given the rows that each has."""
@@ -76,7 +84,3 @@ class Moments:
 def energy(vectors: Tensor) -> Tensor:
     """The squared length of each row, kept above zero."""
     return torch.linalg.vector_norm(vectors, dim=-1).square() + _TINY
-
-
-def token_weights(gradient_energy: Tensor, inputs: Tensor) -> Tensor:
-    return gradient_energy**GRADIENT_POWER * energy(inputs) ** INPUT_POWER

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.quantize.calibration import vocabulary
+from mlx_assay.quantize.calibration.moments import TABLE_DAMPING, Moments
 from mlx_assay.quantize.calibration.rounding import round_weights
-from mlx_assay.quantize.calibration.survey import Survey, survey_block
+from mlx_assay.quantize.calibration.survey import survey_block
 from mlx_assay.quantize.calibration.sweep import quantize_block
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
 
 # The share of the time that each pass takes.
-_FORWARD, _BACKWARD, _QUANTIZING = 0.1, 0.25, 0.65
+_FORWARD, _BACKWARD, _QUANTIZING = 0.12, 0.25, 0.63
 
 
 @torch.no_grad()
@@ -39,13 +40,14 @@ def quantize_model(
         if layer is None:
             states = _quantize_tables(tape, in_layer(targets, None), states, work)
         elif step < len(layers):
-            work.save(f"survey-{layer}", survey_block(tape, layer, in_layer(targets, layer), states).pack())
+            effects = survey_block(tape, layer, in_layer(targets, layer), states).outputs
+            work.save(f"survey-{layer}", {name: (each.sums, each.counts) for name, each in effects.items()})
             advance(_BACKWARD / len(layers))
         else:
             if not tape.continues[layer]:
                 states = [hidden.float() for hidden in tape.inputs(layer)]
-            survey = Survey.unpack(work.load(f"survey-{layer}"))
-            quantize_block(tape, layer, in_layer(targets, layer), survey, states, work.keep)
+            effects = {name: Moments(*parts) for name, parts in work.load(f"survey-{layer}").items()}
+            quantize_block(tape, layer, in_layer(targets, layer), effects, states, work.keep)
             advance(_QUANTIZING / len(layers))
         work.save("progress", (step + 1, states))
         if step > len(layers):
@@ -60,7 +62,7 @@ def _quantize_tables(
     stream = [hidden.float() for hidden in tape.inputs(tape.layers[0])]
     for target, columns, _, gain in vocabulary.tables(tape, targets, gradients):
         assert target.width
-        feedback = columns.feedback(slice(0, 1), vocabulary.DAMPING)
+        feedback = columns.feedback(slice(0, 1), TABLE_DAMPING)
         results = []
         for rows in slabs(*target.shape[1:]):
             weights = target.read_rows(rows.start, rows.stop, tape.reference.device)

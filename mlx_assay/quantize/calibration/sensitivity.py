@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from mlx_assay.models.reference.streamed import Reference
-from mlx_assay.quantize.calibration import moments, vocabulary
-from mlx_assay.quantize.calibration.moments import Moments
+from mlx_assay.quantize.calibration import vocabulary
+from mlx_assay.quantize.calibration.moments import (
+    INPUT_DAMPING,
+    OUTPUT_DAMPING,
+    TABLE_DAMPING,
+    Damping,
+    Moments,
+)
 from mlx_assay.quantize.calibration.survey import survey_block
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
@@ -53,15 +59,15 @@ def measure(
             # The targets of one product share its inputs, whose weights count all of their gradients.
             whole = sum(_diagonal(survey.outputs[name]).sum(1, keepdim=True) for name in names) + 1e-30
             for experts in inputs.slabs(present[names[0]].shape[1]):
-                plain, left = _costs(inputs, experts, moments.INPUT_DAMPING)
+                plain, left = _costs(inputs, experts, INPUT_DAMPING)
                 for name in names:
-                    rows = _costs(survey.outputs[name], experts, moments.OUTPUT_DAMPING)
+                    rows = _costs(survey.outputs[name], experts, OUTPUT_DAMPING)
                     plain_rows, left_rows = (cost / whole[experts] for cost in rows)
                     costs = {"rtn": (plain_rows, plain), "calibrated": (left_rows, left)}
                     add(name, present[name].read(experts, device), costs)
         advance((1 - _FORWARD) / len(tape.layers))
     for target, columns, shares, _ in vocabulary.tables(tape, in_layer(targets, None), tape.gradients):
-        plain, left = _costs(columns, slice(0, 1), vocabulary.DAMPING)
+        plain, left = _costs(columns, slice(0, 1), TABLE_DAMPING)
         for some in slabs(*target.shape[1:]):
             costs = {"rtn": (shares[None, some], plain), "calibrated": (shares[None, some], left)}
             add(target.name, target.read_rows(some.start, some.stop, device)[None], costs)
@@ -72,7 +78,7 @@ def _diagonal(sample: Moments) -> Tensor:
     return sample.sums.diagonal(dim1=-2, dim2=-1).flatten(1)
 
 
-def _costs(sample: Moments, experts: slice, damping: tuple[float, float]) -> tuple[Tensor, Tensor]:
+def _costs(sample: Moments, experts: slice, damping: Damping) -> tuple[Tensor, Tensor]:
     """What an error in each place costs by itself, and once other places have made up for it."""
     plain = _diagonal(sample)[experts]
     return plain, sample.feedback(experts, damping).costs.view_as(plain).minimum(plain)

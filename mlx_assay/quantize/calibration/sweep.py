@@ -7,18 +7,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration import moments
-from mlx_assay.quantize.calibration.moments import Moments, token_weights
+from mlx_assay.quantize.calibration.moments import INPUT_DAMPING, OUTPUT_DAMPING, Moments
 from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.rounding import Rounded, round_weights
 from mlx_assay.quantize.calibration.stages import find_stages, find_writers
-from mlx_assay.quantize.calibration.survey import Survey
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.taps import Group, Site, Taps, multiply
 from mlx_assay.quantize.calibration.target import Target
 
 # The share of the fitted correction that is applied. All of it would fit the text's accidents too.
-CORRECTION = 0.75
+CORRECTION = 0.5
 
 Keep = Callable[[Target, list[Rounded]], None]
 
@@ -28,18 +26,23 @@ class _StageSeen(Exception):
 
 
 def quantize_block(
-    tape: Tape, layer: int, targets: Sequence[Target], survey: Survey, stream: list[Tensor], keep: Keep
+    tape: Tape,
+    layer: int,
+    targets: Sequence[Target],
+    gradients: dict[str, Moments],
+    stream: list[Tensor],
+    keep: Keep,
 ) -> None:
     """`stream` goes from the quantized model's inputs of this block to its outputs, in place."""
     with tape.tapped(layer, targets) as taps:
         block = _Block(tape, layer, taps, {target.name: target for target in targets})
         for position, groups in enumerate(block.stages, 1):
-            fits = {group: _Fit(block, group, survey) for group in groups if block.quantized(group)}
+            fits = {group: _Fit(block, group) for group in groups if block.quantized(group)}
             later = {group for rest in block.stages[position:] for group in rest}
             for batch, hidden in enumerate(stream if fits else ()):
                 block.observe(batch, hidden, fits, later)
             while fits:
-                fits.popitem()[1].round(keep)
+                fits.popitem()[1].round(gradients, keep)
         taps.handler = lambda site, inputs: multiply(inputs, site.rounded)
         for batch, hidden in enumerate(stream):
             stream[batch] = tape.run(layer, batch, hidden)
@@ -83,7 +86,7 @@ class _Block:
                     miss = wanted - inputs
                 else:
                     miss = None
-                fits[site.group].add(site.expert, batch, inputs, miss)
+                fits[site.group].add(site.expert, inputs, miss)
                 if not is_expert:
                     unseen.discard(site.group)
                 if not unseen:
@@ -131,34 +134,27 @@ class _Block:
 class _Fit:
     """For one product: the weights that best give the source's outputs from the quantized model's inputs."""
 
-    def __init__(self, block: _Block, group: Group, survey: Survey) -> None:
-        self._block, self._group, self._survey = block, group, survey
+    def __init__(self, block: _Block, group: Group) -> None:
+        self._block, self._group = block, group
         self._writer = next((site for site in block.writers if site.group == group), None)
-        self._typical_energy = survey.typical_energy(group)
         experts, _, columns = block.targets[group[0]].shape
         self._inputs = Moments.empty(experts, 1, columns, block.device)
         size = len(self._writer.exact) if self._writer else columns
         self._misses = torch.zeros(experts, size, columns, device=block.device)
-        """`Σ weight · miss inputᵀ` over tokens. A writer's miss is in its outputs, any other's in its inputs."""
+        """`Σ miss inputᵀ` over tokens. A writer's miss is in its outputs, and any other's in its inputs."""
 
-    def add(self, expert: int, batch: int, inputs: Tensor, miss: Tensor | None) -> None:
-        inputs = inputs.flatten(0, -2)
-        energies = self._survey.energies.get((self._group, expert, batch))
-        if energies is None or len(energies) != len(inputs):
-            # Other tokens were routed here when the gradients were taken.
-            energies = inputs.new_full((len(inputs),), self._typical_energy)
-        roots = token_weights(energies, inputs).sqrt()[:, None]
-        scaled = narrowed(inputs * roots)
-        self._inputs.add(expert, scaled)
+    def add(self, expert: int, inputs: Tensor, miss: Tensor | None) -> None:
+        inputs = narrowed(inputs.flatten(0, -2))
+        self._inputs.add(expert, inputs)
         if miss is not None and miss.shape[-1] == self._misses.shape[1]:
-            self._misses[expert] += narrowed(miss.flatten(0, -2) * roots).T @ scaled
+            self._misses[expert] += narrowed(miss.flatten(0, -2)).T @ inputs
 
-    def round(self, keep: Keep) -> None:
+    def round(self, gradients: dict[str, Moments], keep: Keep) -> None:
         targets = self._block.quantized(self._group)
         results: dict[str, list[Rounded]] = {target.name: [] for target in targets}
         sites = {site.expert: site for site in self._block.taps.sites.values() if site.group == self._group}
         for experts in self._inputs.slabs(targets[0].shape[1]):
-            feedback = self._inputs.feedback(experts, moments.INPUT_DAMPING)
+            feedback = self._inputs.feedback(experts, INPUT_DAMPING)
             slopes = feedback.divide(self._misses[experts]).mul_(CORRECTION)
             for target in targets:
                 assert target.width
@@ -167,8 +163,8 @@ class _Fit:
                     weights += slopes[:, self._writer.rows[target.name]]
                 else:
                     weights += narrowed(weights) @ narrowed(slopes)
-                gradients = self._survey.outputs.get(target.name)
-                outputs = gradients.feedback(experts, moments.OUTPUT_DAMPING) if gradients else None
+                effects = gradients.get(target.name)
+                outputs = effects.feedback(experts, OUTPUT_DAMPING) if effects else None
                 rounded = round_weights(weights, feedback, outputs, target.width, target.dtype)
                 results[target.name].append(rounded)
                 for expert, values in enumerate(rounded.values(), experts.start):

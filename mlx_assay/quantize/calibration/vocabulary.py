@@ -10,7 +10,6 @@ from mlx_assay.quantize.calibration.moments import Moments, energy
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.target import Target
 
-DAMPING = (0.3, 0.01)
 _COMPARED_ROWS = 256
 
 
