@@ -45,7 +45,7 @@ def outcome(source: Path, output: Path, expected: np.ndarray) -> Outcome:
     try:
         notes = convert(source, output).notes
     except InputError as error:
-        return Outcome("refused", why=str(error).partition(". ")[0].rpartition(" model: ")[2])
+        return Outcome("refused", why=str(error).partition(". ")[0].rstrip("."))
     error = float(np.abs(np.array(load_model(output)[0](mx.array(tiny.IDS))) - expected).max())
     if error <= TOLERANCE:
         return Outcome("verified", error)
@@ -67,7 +67,9 @@ def quantizes_as_mlx_does(source: Path, floats: Path, output: Path) -> bool:
 def variants(model_type: str) -> dict[str, dict]:
     """Settings that some releases have and the family's defaults do not."""
     config, found = tiny_config(model_type), {SAVED: {}}
-    if (rope := getattr(config, "rope_parameters", None)) and rope.get("rope_type") == "default":
+    rope = getattr(config, "rope_parameters", None) or {}
+    # transformers has no YaRN for these.
+    if rope.get("rope_type") == "default" and model_type not in ("phi3", "phimoe", "recurrent_gemma"):
         found["YaRN"] = {"rope_parameters": rope | YARN}
     if getattr(config, "sliding_window", 0) is None:
         switch = {"use_sliding_window": True} if hasattr(config, "use_sliding_window") else {}

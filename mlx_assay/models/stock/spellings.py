@@ -111,7 +111,7 @@ def _deepseek_v2(config: Config) -> Config:
 
 
 def _exaone4(config: Config) -> Config:
-    sliding, pattern = _are(config, "layer_types", "sliding_attention"), config.get("sliding_window_pattern")
+    sliding, pattern = _are(config, "layer_types", "sliding_attention"), config["sliding_window_pattern"]
     if not config.get("sliding_window") or (sliding and not any(sliding)):
         return {"sliding_window_pattern": None}
     if isinstance(pattern, str):
@@ -122,7 +122,7 @@ def _exaone4(config: Config) -> Config:
 
 
 def _gemma4(config: Config) -> Config:
-    full = next(iter((config.get("per_layer_config") or {}).values()), {})
+    full: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
     cap = {"final_logit_softcapping": config.get("final_logit_softcapping")}
     return cap | {names[key]: value for key, value in full.items() if key in names}
