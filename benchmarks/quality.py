@@ -9,7 +9,9 @@ llama.cpp's importance matrix comes from our default calibration text.
 import argparse
 import json
 import shutil
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +49,10 @@ Point = dict[str, Any]
 Make = Callable[[], tuple[dict[str, Any], int]]
 
 
+def download_source() -> Path:
+    return Path(snapshot_download(SOURCE, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
 def makers(
     tool: str, sizes: list[float], source: Path, work: Path, names: list[str]
 ) -> Iterator[tuple[str, Make]]:
@@ -58,7 +64,8 @@ def makers(
     def stock(bits: int) -> Any:
         folder = work / f"{tool}-{bits}"
         shutil.rmtree(folder, ignore_errors=True)
-        mlx_lm.convert(str(source), folder, quantize=True, q_bits=bits, q_group_size=64)
+        with redirect_stdout(sys.stderr):
+            mlx_lm.convert(str(source), folder, quantize=True, q_bits=bits, q_group_size=64)
         return folder_weights(folder)
 
     @cache
@@ -78,7 +85,10 @@ def makers(
     elif shutil.which("llama-quantize"):
         yield from ((kind, lambda kind=kind: llama_cpp().quantize(kind, names)) for kind in GGUF_KINDS)
     else:
-        print("llama-quantize is not on the PATH, so llama.cpp is left out. conda-forge has it.")
+        print(
+            "llama-quantize is not on the PATH, so llama.cpp is left out. conda-forge has it.",
+            file=sys.stderr,
+        )
 
 
 def table(points: list[Point]) -> str:
@@ -115,7 +125,7 @@ def main() -> None:
     args.work.mkdir(parents=True, exist_ok=True)
     kept = args.work / f"{args.text.stem}.json"
     points: list[Point] = json.loads(kept.read_text()) if kept.exists() else []
-    source = Path(snapshot_download(SOURCE, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    source = download_source()
     scorer = Scorer(source, args.text) if args.tools else None
     for tool in args.tools:
         for setting, make in makers(tool, args.sizes, source, args.work, scorer.names):
@@ -125,7 +135,7 @@ def main() -> None:
                 kept.write_text(json.dumps(points, indent=1))
     (args.work / "quality.md").write_text(table(points))
     plot(points, SOURCE.partition("/")[2], args.plot or args.work / "quality.png")
-    print(table(points))
+    print(table(points), end="")
 
 
 if __name__ == "__main__":
