@@ -33,7 +33,7 @@ class Setting:
     start: int = 0
     """Nothing is quantized until the sequence is this long."""
     rotate_keys: bool = False
-    """Mix the channels of keys by a Hadamard transform, which helps some models and harms others."""
+    """Mix the channels of keys by a Hadamard transform, which `kv profile` does where it helps."""
     dtype: str | None = None
     """Of the floats and scales. Without it, the type that the model computes in."""
 
