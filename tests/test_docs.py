@@ -1,0 +1,98 @@
+"""The manual's commands and examples run, on tiny models that a stand-in Hub serves under the real names."""
+
+import importlib
+import json
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlx_assay.models import families
+from mlx_assay.models.family import own_families
+from mlx_assay.models.vision.picture import default_picture
+from tests import tiny
+from tests.hub import USER
+from tests.models import phi
+from tests.models.vision import made, others
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": lambda folder: tiny.save_model(folder, tie_word_embeddings=True),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": lambda folder: others.save(folder, "idefics3"),
+    "microsoft/Phi-3.5-mini-instruct": lambda folder: phi.save(folder),
+    "microsoft/Phi-3.5-vision-instruct": lambda folder: made.save_phi3_v(folder, crops=1),
+}
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").replace(" you/", f" {USER}/").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mlx-assay ")]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp("model") for name in MODELS}
+    for name, save in MODELS.items():
+        save(folders[name])
+    return folders
+
+
+@pytest.fixture
+def desk(hub, models, tmp_path, monkeypatch):
+    """An empty working folder but for the files that the pages name."""
+    for name, folder in models.items():
+        hub.serve(name, folder)
+    monkeypatch.chdir(tmp_path)
+    default_picture().save("photo.jpg")
+    sums = [{"prompt": f"{n} and {n}?", "completion": f"{2 * n}."} for n in range(20)]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, sums)))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_a_pages_commands_succeed_in_order(page, desk):
+    for arguments in commands(page):
+        result = tiny.run(*arguments)
+        assert result.exit_code == 0, (arguments, result.output)
+
+
+def test_the_python_example_runs(desk):
+    [example], names = blocks(ROOT / "docs" / "python-api.md", "python"), {}
+    exec(example, names)
+    assert names["report"].passed
+    assert names["logits"].shape == (1, 3, tiny.SIZES["vocab_size"])
+
+
+def test_a_family_is_one_file_and_one_test(tmp_path, monkeypatch):
+    family, test = blocks(ROOT / "docs" / "architecture.md", "python")
+    (tmp_path / "families").mkdir()
+    (tmp_path / "families" / "olmo2.py").write_text(family)
+    (tmp_path / "test_olmo2.py").write_text(test)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path / "families")])
+    importlib.invalidate_caches()
+    own_families.cache_clear()
+    try:
+        assert "olmo2" in own_families()
+        runpy.run_path(tmp_path / "test_olmo2.py")["test_olmo2_is_pytorchs_model"](tmp_path)
+    finally:
+        own_families.cache_clear()
+        sys.modules.pop(f"{families.__name__}.olmo2", None)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
