@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 CHARACTERS = 20_000
-SETTINGS = ("--steps", "40", "--batch-size", "1", "--max-length", "128", "--learning-rate", "3e-4")
+SETTINGS = ("--steps", "20", "--batch-size", "1", "--max-length", "128", "--learning-rate", "3e-4")
 
 
 def main(model: str, text: str, scratch: str) -> None:
@@ -23,7 +23,7 @@ def main(model: str, text: str, scratch: str) -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
         for line in first.stderr or ():
             print(line, end="", flush=True)
-            if line.startswith("Step 20:"):
+            if line.startswith("Step 10:"):
                 first.kill()
     print(f"Killed (status {first.returncode}); the output exists: {output.exists()}", flush=True)
     losses = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["validation"]

@@ -6,7 +6,8 @@ import re
 from mlx_assay.progress import printable
 
 # `$` starts maths on the Hub. A colon, `www.` and `@` can start a link or an emoji.
-_ACTIVE = re.compile(r"[\\`*_\[\]|~#!$@{}]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?!\S)", re.IGNORECASE)
+_ACTIVE = re.compile(r"[\\`*_\[\]|~#!$@{}]|:(?=\S)|(?<=www)\.|^[-+=]", re.IGNORECASE)
+_LIST_NUMBER = re.compile(r"^(\d+)(?=[.)](?!\S))")
 
 
 class Markdown(str):
@@ -15,8 +16,8 @@ class Markdown(str):
 
 def as_text(value: object) -> Markdown:
     """For use within one line."""
-    line = printable(" ".join(str(value).split()))
-    return Markdown(html.escape(_ACTIVE.sub(r"\\\g<0>", line), quote=False))
+    line = _ACTIVE.sub(r"\\\g<0>", printable(" ".join(str(value).split())))
+    return Markdown(html.escape(_LIST_NUMBER.sub(r"\1\\", line), quote=False))
 
 
 def as_block(text: str, language: str) -> Markdown:

@@ -13,6 +13,7 @@ from mlx_assay.convert import convert
 from mlx_assay.publish import publish
 from mlx_assay.publish.markdown import as_block, as_text
 from tests import tiny
+from tests.models.vision import made, others
 
 REPO = "ada/tiny-8bit"
 MARKUP = (
@@ -110,3 +111,12 @@ def test_a_hub_source_is_the_base_model_and_another_licence_gets_its_link(hub, v
     assert (card.data.base_model, card.data.base_model_relation) == ("acme/base", "quantized")
     assert (card.data.license, card.data.license_link) == ("other", "LICENSE")
     assert card.data.pipeline_tag == "translation" and source.sha in card.text
+
+
+def test_a_vision_models_snippet_runs_in_stock_mlx_vlm(hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    made.noise(60, 60).save("picture.png")
+    folder = convert(others.save(tmp_path / "source", "idefics3"), "out", bits=8).folder
+    card = publish(folder, REPO, override_gate=True).card
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1].replace("=100", "=8"), {})
+    assert "pipeline_tag: image-text-to-text" in card and capsys.readouterr().out.strip()

@@ -1,6 +1,7 @@
 import codecs
 from dataclasses import fields
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -113,3 +114,10 @@ def test_shipped_recipes_are_found_by_name():
     assert read_recipe("SmolLM2-Quick.toml") == read_recipe("smollm2-quick")
     with pytest.raises(InputError, match=r"Did you mean phi-3\.5-moe"):
         read_recipe("phi3.5-moe")
+
+
+def test_the_manuals_recipe_is_valid(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "publishing.md").read_text()
+    assert (
+        read(tmp_path, page.partition("```toml")[2].partition("```")[0]).variants["small"].kv.max_kl == 0.02
+    )
