@@ -1,5 +1,6 @@
 """`--method calibrated`: give a job's weights and text to the calibration, and take back its codes."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from filelock import FileLock
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.measurements import require_text_model
+from mlx_assay.errors import InputError
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.models.reference.streamed import Reference, open_reference
 from mlx_assay.progress import notice, progress
@@ -19,7 +21,7 @@ from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
 
-_FIRST_ESTIMATE_SECONDS = 20
+_FIRST_ESTIMATE_SECONDS = 20.0
 
 
 def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
@@ -35,7 +37,8 @@ def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
                 quantize_model(reference, windows, targets(job), folder, advance)
             (folder / "done").touch()
     tensors = kept_tensors(folder)
-    if rest := [tensor.module for tensor in job.plan.tensors if tensor.width and tensor.name not in tensors]:
+    affine = [tensor for tensor in job.plan.tensors if tensor.width and tensor.width.mode == "affine"]
+    if rest := [tensor.module for tensor in affine if tensor.name not in tensors]:
         more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
         notice(f"Note: calibration does not reach {rest[0]}{more}, so plain rounding is used there.")
     return tensors
@@ -47,7 +50,12 @@ def text_windows(job: Job) -> list[list[int]]:
     tokenizer = load_tokenizer(job.checkpoint.folder(), trust_remote_code=job.options.trust_remote_code)
     config = job.checkpoint.config | (job.checkpoint.config.get("text_config") or {})
     positions = config.get("max_position_embeddings") or config.get("n_positions") or WINDOW
-    return token_windows(passages, tokenizer, positions)
+    windows = token_windows(passages, tokenizer, positions)
+    if max(map(max, windows)) >= config.get("vocab_size", math.inf):
+        raise InputError(
+            "The tokenizer gives ids past the model's vocabulary. Copy in the model's own tokenizer."
+        )
+    return windows
 
 
 def source_model(job: Job) -> Reference:

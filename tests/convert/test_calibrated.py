@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,11 +11,14 @@ from safetensors.torch import load_file, save_file
 from mlx_assay.convert import convert, measurements
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
+from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.quantize.calibration import passes
 from mlx_assay.quantize.calibration.text import read_passages
+from mlx_assay.verify import verify
 from tests import tiny
+from tests.models.vision.made import save_phi3_v
 
 PROSE = max(
     (passage for passage in read_passages(None) if isinstance(passage, str)), key=lambda p: p.count(" the ")
@@ -26,6 +30,12 @@ def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"
     path.write_text(PROSE[:2100], encoding="utf-8")
     return path
+
+
+@pytest.fixture(scope="module")
+def calibrated(llama, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibrated")
+    return convert(llama, folder, bits=4, method="calibrated", calibration=text).folder
 
 
 def kl(source, folder):
@@ -54,9 +64,8 @@ def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, 
     assert kl(source, fitted.folder) < 0.4 * kl(source, plain.folder)
 
 
-def test_a_stopped_run_goes_on_to_the_same_bytes(llama, text, tmp_path, monkeypatch):
+def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_path, monkeypatch):
     options = {"bits": 4, "method": "calibrated", "calibration": text}
-    whole = convert(llama, tmp_path / "whole", **options)
     started = []
 
     def stop_once_in_block(stopped, function):
@@ -74,7 +83,7 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(llama, text, tmp_path, monkeypa
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             convert(llama, tmp_path / "resumed", **options)
-    assert convert(llama, tmp_path / "resumed", **options).files == whole.files
+    assert convert(llama, tmp_path / "resumed", **options).files == read_record(calibrated).files
     assert [layer for _, layer in started] == [1, 0, 0, 0, 1, 1]
 
 
@@ -96,6 +105,40 @@ def test_a_source_with_nan_is_refused(text, tmp_path):
     result = tiny.run("convert", source, "-o", tmp_path / "out", *flags)
     assert (result.exit_code, "NaN" in result.stderr) == (2, True)
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_tokenizer_from_a_larger_model_is_refused(text, tmp_path):
+    source = tiny.save_model(tmp_path / "source", vocab_size=64)
+    with pytest.raises(InputError, match="past the model's vocabulary"):
+        convert(source, tmp_path / "out", bits=4, method="calibrated", calibration=text)
+
+
+def test_a_vision_model_is_calibrated_on_its_text_side_and_verifies(text, tmp_path):
+    save_phi3_v(tmp_path / "source")
+    losses = []
+    for flags in ((), ("--method", "calibrated", "--calibration", text)):
+        output = tmp_path / f"out{len(flags)}"
+        assert tiny.run("convert", tmp_path / "source", "-o", output, "--bits", 3, *flags).exit_code == 0
+        losses.append(json.loads((output / "parity.json").read_text())["quantization"]["kl"])
+    assert losses[1] < 0.4 * losses[0]
+
+
+@pytest.mark.parametrize("fault", ["swapped", "scaled"])
+def test_verify_tells_a_sound_folder_from_a_broken_one(fault, calibrated, tmp_path):
+    assert verify(calibrated, output=tmp_path / "sound").passed
+    folder = shutil.copytree(calibrated, tmp_path / "broken")
+    weights = load_file(folder / "model.safetensors")
+    for part in ("weight", "scales", "biases"):
+        gate, up = (f"model.layers.1.mlp.{name}_proj.{part}" for name in ("gate", "up"))
+        if fault == "swapped":
+            weights[gate], weights[up] = weights[up], weights[gate]
+        elif part != "weight":
+            weights[up] *= 1.5
+    save_file(weights, folder / "model.safetensors", {"format": "mlx"})
+    # With no hashes on record, only the comparison with PyTorch can show the fault.
+    tiny.edit_json(folder / "conversion.json", files={})
+    report = verify(folder)
+    assert (report.passed, report.first_divergence.layer) == (False, 1)
 
 
 @pytest.fixture(scope="module")

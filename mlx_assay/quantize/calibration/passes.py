@@ -30,10 +30,13 @@ def quantize_model(
 ) -> None:
     """Keep each target that the text reaches in `folder`, going on from whatever a killed run left there."""
     work = Workspace(folder, reference.device)
-    tape = Tape(reference, windows, work, lambda share: advance(_FORWARD * share))
-    layers = tape.layers
     # A step is a block of the backward pass, or the tables, or a block of the last pass.
-    done, states = work.load("progress") or (0, tape.gradients)
+    done, states = work.load("progress") or (0, None)
+    count = max(len(reference.blocks), 1)
+    shares = [*[_BACKWARD / count] * count, 0, *[_QUANTIZING / count] * count]
+    left = _FORWARD + sum(shares[done:])
+    tape = Tape(reference, windows, work, lambda share: advance(_FORWARD * share / left))
+    layers, states = tape.layers, states or tape.gradients
     for step, layer in enumerate([*reversed(layers), None, *layers]):
         if step < done:
             continue
@@ -42,14 +45,13 @@ def quantize_model(
         elif step < len(layers):
             effects = survey_block(tape, layer, in_layer(targets, layer), states).outputs
             work.save(f"survey-{layer}", {name: (each.sums, each.counts) for name, each in effects.items()})
-            advance(_BACKWARD / len(layers))
         else:
             if not tape.continues[layer]:
                 states = [hidden.float() for hidden in tape.inputs(layer)]
             effects = {name: Moments(*parts) for name, parts in work.load(f"survey-{layer}").items()}
             quantize_block(tape, layer, in_layer(targets, layer), effects, states, work.keep)
-            advance(_QUANTIZING / len(layers))
         work.save("progress", (step + 1, states))
+        advance(shares[step] / left)
         if step > len(layers):
             work.discard(f"survey-{layer}")
             work.discard(f"inputs-{layer}")

@@ -57,7 +57,8 @@ def measure(
         for group, inputs in survey.inputs.items():
             names = [name for name in group if name in survey.outputs]
             # The targets of one product share its inputs, whose weights count all of their gradients.
-            whole = sum(_diagonal(survey.outputs[name]).sum(1, keepdim=True) for name in names) + 1e-30
+            diagonals = torch.cat([_diagonal(survey.outputs[name]) for name in names], 1)
+            whole = diagonals.sum(1, keepdim=True) + 1e-30
             for experts in inputs.slabs(present[names[0]].shape[1]):
                 plain, left = _costs(inputs, experts, INPUT_DAMPING)
                 for name in names:

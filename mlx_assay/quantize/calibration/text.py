@@ -4,6 +4,7 @@ import json
 import random
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -97,10 +98,9 @@ def _is_message(message: Any) -> bool:
 
 
 def _render(chat: Chat, tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        return "".join(f"{message['role']}: {message['content']}\n\n" for message in chat)
-    try:
-        # Some templates print today's date, which would make the result differ from day to day.
-        return tokenizer.apply_chat_template(chat, tokenize=False, strftime_now=_FIXED_DAY.strftime)
-    except TemplateError as error:
-        raise InputError(f"The model's chat template refuses a calibration chat: {error}") from None
+    """In the model's template or, if it has none that takes this chat, as a transcript."""
+    if tokenizer.chat_template:
+        with suppress(TemplateError, TypeError):
+            # Some templates print today's date, which would make the result differ from day to day.
+            return tokenizer.apply_chat_template(chat, tokenize=False, strftime_now=_FIXED_DAY.strftime)
+    return "".join(f"{message['role']}: {message['content']}\n\n" for message in chat)

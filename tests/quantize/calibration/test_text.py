@@ -47,6 +47,12 @@ def test_chats_use_the_template_and_little_text_is_warned_of(tokenizer, capsys):
     assert "Warning" in capsys.readouterr().err
 
 
+def test_a_chat_that_the_template_refuses_is_still_used(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ raise_exception('No such role') }}")
+    [window] = token_windows([CHAT], tokenizer, 2048)
+    assert tokenizer.decode(window) == "user: Hello\n\nassistant: Good day\n\n"
+
+
 def test_long_text_is_sampled_and_windows_fit_the_model(tokenizer):
     windows = token_windows(["word " * 800] * 100, tokenizer, 128)
     assert {len(window) for window in windows} == {128}
