@@ -1,22 +1,25 @@
-"""Tokens a second of `mlx-assay generate` and `mlx_lm.generate` on one folder, as each reports them.
+"""Tokens a second of `mlx-assay generate` and `mlx_lm.generate` on 4-bit SmolLM2-135M, as each reports them.
 
-python -m benchmarks.generation FOLDER
+python -m benchmarks.generation
 """
 
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-PROMPT, TOKENS, REPEATS = "Why is the sky blue?", 40, 3
+from mlx_assay.convert import convert
+
+PROMPT, TOKENS, REPEATS = "Why is the sky blue?", 32, 3
 RATES = {
     "mlx-assay": (["generate"], r"Prompt: .*, ([\d.]+) a second. Reply: .*, ([\d.]+) a second"),
     "mlx_lm.generate": (["--model"], r"Prompt: .*, ([\d.]+) tokens-per-sec\nGeneration: .*, ([\d.]+) tokens"),
 }
 
 
-def rates(tool: str, folder: str) -> tuple[float, float]:
+def rates(tool: str, folder: Path) -> tuple[float, float]:
     """For the prompt and for the reply."""
     words, pattern = RATES[tool]
     command = [Path(sys.executable).with_name(tool), *words, folder, "--prompt", PROMPT]
@@ -26,7 +29,9 @@ def rates(tool: str, folder: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    rounds = [{tool: rates(tool, sys.argv[1]) for tool in RATES} for _ in range(REPEATS)]
+    with tempfile.TemporaryDirectory() as work:
+        folder = convert("HuggingFaceTB/SmolLM2-135M-Instruct", Path(work, "model"), bits=4).folder
+        rounds = [{tool: rates(tool, folder) for tool in RATES} for _ in range(REPEATS)]
     print("| Tool | Prompt (range) | Reply (range) |\n|---|--:|--:|")
     for tool in RATES:
         columns = zip(*(measured[tool] for measured in rounds), strict=True)

@@ -8,6 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from benchmarks.llama_cpp import add_sizes
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
 
@@ -25,13 +26,7 @@ def write_gguf(source: Path, output: Path) -> None:
     architecture = _ARCHITECTURES[config["model_type"]]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    add_sizes(writer, config)
     if experts := config.get("num_local_experts"):
         writer.add_expert_count(experts)
         writer.add_expert_used_count(config["num_experts_per_tok"])
