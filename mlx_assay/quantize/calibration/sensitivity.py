@@ -48,7 +48,11 @@ def measure(
             # An error is uniform over a step, and the KL is half of the quadratic form.
             squares = (groups.amax(-1) - groups.amin(-1)).square() / (12 * 2 * tape.tokens)
             for method, (rows, columns) in costs.items():
-                loss = rows[:, None] @ squares @ columns.unflatten(-1, (-1, size)).sum(-1, keepdim=True)
+                ranked = columns.unflatten(-1, (-1, size)).sort(descending=True).values
+                if method == "calibrated":
+                    # A fitted grid puts a level on the one weight of a group that outweighs the rest.
+                    ranked[..., 0] = ranked[..., 1]
+                loss = rows[:, None] @ squares @ ranked.sum(-1, keepdim=True)
                 totals[method][str(size)] = totals[method].get(str(size), 0.0) + float(loss.sum())
 
     for layer in reversed(tape.layers):
