@@ -26,7 +26,7 @@ def cached_decoding(runner: Runner, probe: Probe, first: int) -> Check | Fault:
     """`first` tokens, then the rest but one, then the last, against all in one call."""
     ids, name = mx.array(probe.inputs["input_ids"]), f"cached decoding, {len(probe.ids):,} tokens"
     whole, slack = _last_logits(runner, probe.ids)
-    cache = make_cache(runner.model)
+    cache = _small_cache(runner)
     for start, stop in pairwise(sorted({0, first, ids.shape[1] - 1, ids.shape[1]})):
         with tapped(runner.keeping(1, stop - start)):
             logits = np.asarray(runner.model(ids[:, start:stop], cache=cache)[0, -1:])
@@ -43,7 +43,7 @@ def padded_batch(runner: Runner, probe: Probe) -> Check:
     alone, slack = _last_logits(runner, rows[1])
     ids = mx.array(np.stack([np.pad(row, (pad, 0)) for row, pad in zip(rows, padding, strict=True)]))
     try:
-        cache = make_cache(runner.model, None, padding)
+        cache = _small_cache(runner, padding)
         mx.eval(runner.model(ids[:, :-1], cache=cache))
         logits = np.asarray(runner.model(ids[:, -1:], cache=cache)[1])
     except BUILD_ERRORS:
@@ -103,6 +103,15 @@ def dtype_check(dtype: np.dtype, narrow: np.ndarray | None, wide: np.ndarray) ->
     kl = mean_kl(wide, narrow)
     detail = f"Running in {dtype.name} adds a KL of {kl:.2g} to running in float32."
     return Check(name=name, status="warning" if kl > _NOTABLE_KL else "passed", detail=detail)
+
+
+def _small_cache(runner: Runner, padding: list[int] | None = None) -> list[Any]:
+    """Caches grow by 256 tokens at a time, which in a deep model outweighs a layer."""
+    cache = make_cache(runner.model, None, padding)
+    for layer in cache:
+        if hasattr(layer, "step"):
+            layer.step = 32
+    return cache
 
 
 def _last_logits(runner: Runner, ids: np.ndarray) -> tuple[np.ndarray, float]:

@@ -21,7 +21,7 @@ from mlx_assay.verify.distance import mean_kl, token_errors
 from mlx_assay.verify.expected import Arrays
 from mlx_assay.verify.fault import UNEXPLAINED, Fault, module_of
 from mlx_assay.verify.probes import Probe
-from mlx_assay.verify.rescaled import fit_scales, plainly_rounded
+from mlx_assay.verify.rescaled import denoised, fit_scales, plainly_rounded
 from mlx_assay.verify.runner import Call, Outputs, Read, Runner, first_array, tapped
 from mlx_assay.verify.stored import Stored
 from mlx_assay.verify.subject import Subject
@@ -57,9 +57,9 @@ class Changes:
             for probe in probes[::-1]:  # An image comes last, and reaches the most blocks.
                 self._try_blocks(probe, faults, advance)
         # What no probe reaches, such as the last layer of Phi-3-Vision's tower, has only its values to show.
-        for block, names in self._trials.items():
+        for block in self._trials:
             if block and block not in faults and not any(faults.values()):
-                faults[block] = self._judge(names, 0.0, lambda _: 0.0)
+                faults[block] = self._judge(block, lambda _: 0.0)
         inside = next((fault for fault in faults.values() if fault), None)
         outside = self._try_outside(probes[-1]) if "" in self._trials else None
         comes_first = outside and role_by_name(outside.module) in ("embedding", "tower", "projector")
@@ -98,12 +98,21 @@ class Changes:
                 seen = [self._observe(each) for each in calls]
             return [np.array([_error(outputs[path], right[path]) for path in right]) for outputs in seen]
 
-        got, usual = errors(self._stored), errors(self._plain)
-        ratio = float((got[0] / (np.nan_to_num(usual[0], posinf=0) + self._floor(names))).max())
-        # A block may be far from the source's on purpose, to cancel the error that reaches it.
-        if len(calls) > 1 and got[1][-1] <= usual[1][-1] and (got[1] <= 1.1 * usual[1]).all():
-            ratio = min(ratio, 1.0)
-        return self._judge(names, ratio, lambda name: errors(self._mixed([name], self._plain))[0].sum())
+        usual = errors(self._plain)
+
+        def ratio(reverted: str | None) -> float:
+            allowance = np.nan_to_num(usual[0], posinf=0) + self._floor(names)
+            got = errors(self._except(reverted, self._stored))
+            found = float((got[0] / allowance).max())
+            if found <= _STRICT_RATIO or not self._calibrated:
+                return found
+            # A block may be far from the source's on purpose, to cancel the error that reaches it.
+            if got[-1][-1] <= usual[-1][-1] and (got[-1] <= 1.1 * usual[-1]).all():
+                return 1.0
+            # Noise that was shaped for other text may cost more on ours. That is a loss, and not a fault.
+            return min(found, float((errors(self._except(reverted, self._denoised))[0] / allowance).max()))
+
+        return self._judge(call.path, ratio)
 
     def _observe(self, call: Call) -> dict[str, np.ndarray]:
         """What the block's attention, its MLP and last the block itself add to the residual stream."""
@@ -132,25 +141,30 @@ class Changes:
                 self._outputs(probe, lambda name: (read if name in names else rest)(name)), right
             )
 
-        ratio = error(self._stored) / (error(self._plain) + self._floor(names))
-        if (
-            ratio > 1
-            and self._calibrated
-            and error(self._stored, self._stored) <= error(self._plain, self._stored)
-        ):
-            ratio = 1.0
-        return self._judge(names, ratio, lambda name: error(self._mixed([name], self._plain)))
+        allowance = error(self._plain) + self._floor(names)
 
-    def _judge(self, names: list[str], ratio: float, error_without: Callable[[str], float]) -> Fault | None:
+        def ratio(reverted: str | None) -> float:
+            read = self._except(reverted, self._stored)
+            found = error(read) / allowance
+            if found <= _STRICT_RATIO or not self._calibrated:
+                return found
+            if error(read, self._stored) <= error(self._plain, self._stored):
+                return 1.0
+            return min(found, error(self._except(reverted, self._denoised)) / allowance)
+
+        return self._judge("", ratio)
+
+    def _judge(self, block: str, ratio: Callable[[str | None], float]) -> Fault | None:
+        """`ratio` gives the error over plain rounding's, with one weight put back to the source's or none."""
         order = {path: index for index, path in enumerate(self._called)}
-        changed = [name for name in names if name in self._changed]
+        changed = [name for name in self._trials[block] if name in self._changed]
         changed.sort(key=lambda name: order.get(module_of(name), len(order)))
         unrelated = [name for name in changed if self._unrelated_rows(name).mean() > 0.1]
         patchy = [name for name in changed if self._is_patchy(name)]
         # Outside a calibration, a change is sound only if another one undoes it.
         alone = not self._calibrated and len(changed) < 2
         allowed = _CALIBRATED_RATIO if self._calibrated and not unrelated else _STRICT_RATIO
-        if ratio <= allowed and not (alone or patchy):
+        if not (alone or patchy) and ratio(None) <= allowed:
             return None
         causes = {}
         for name in dict.fromkeys([*patchy, *unrelated, *changed]):
@@ -158,7 +172,11 @@ class Changes:
             if cause and (cause.kind not in _REVERSIBLE or not self._calibrated or name in unrelated):
                 return cause
         suspects = patchy or unrelated or changed
-        name = suspects[0] if len(suspects) == 1 else min(suspects, key=error_without)
+        name = suspects[0] if len(suspects) == 1 else min(suspects, key=ratio)
+        # Where scales were moved on purpose, one that differs from the source's proves nothing by itself.
+        if self._calibrated and not (patchy or unrelated) and len(suspects) > 1 and ratio(name) > allowed:
+            cause = f"Its weights differ from the source's, and no longer compute the same. {UNEXPLAINED}"
+            return Fault(block or module_of(name), "unknown", cause)
         return causes[name] or Fault(
             module_of(name),
             "unknown",
@@ -217,8 +235,13 @@ class Changes:
         assert original is not None
         return mx.array(plainly_rounded(self._weights[name], original, rescale=name in self._changed))
 
-    def _mixed(self, names: list[str], read: Read) -> Read:
-        return lambda name: (read if name in names else self._stored)(name)
+    def _denoised(self, name: str) -> mx.array:
+        original = self._subject.original(name)
+        assert original is not None
+        return mx.array(denoised(self._weights[name], original))
+
+    def _except(self, reverted: str | None, read: Read) -> Read:
+        return lambda name: (self._plain if name == reverted else read)(name)
 
 
 def _error(got: np.ndarray, right: np.ndarray) -> float:

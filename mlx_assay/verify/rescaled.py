@@ -8,6 +8,8 @@ from mlx_assay.quantize.kernel import NotFinite
 from mlx_assay.verify.stored import Stored
 
 _UNRELATED_COSINE = 0.35
+# GPTQ adds error to a weight in order to take it from the outputs.
+_MOST_NOISE = 3
 
 
 class Rescaled(NamedTuple):
@@ -43,20 +45,34 @@ def fit_scales(got: np.ndarray, wanted: np.ndarray) -> Rescaled:
 def plainly_rounded(stored: Stored, original: Stored, *, rescale: bool) -> np.ndarray:
     """The source's weight with the error that plain rounding adds, under the folder's channel scales."""
     wanted = original.floats()
-    if not (stored.width or stored.dtype):
-        return wanted
-    scales: np.ndarray | float = 1.0
-    if rescale and stored.width:
-        fitted = fit_scales(stored.floats(), wanted)
-        if fitted.unrelated.mean() < 0.1:
-            scales = fitted.rows * fitted.columns
-    rows = (wanted * scales).reshape(-1, *(stored.shape[-1:] or (1,)))
+    scales = _channel_scales(stored.floats(), wanted) if rescale and stored.width else None
+    return _rounded(stored, wanted) if scales is None else _rounded(stored, wanted * scales) / scales
+
+
+def denoised(stored: Stored, original: Stored) -> np.ndarray:
+    """The folder's weight without what looks like rounding noise. If it has more than that, it is kept."""
+    got, wanted = stored.floats(), original.floats()
+    if not stored.width or (scales := _channel_scales(got, wanted)) is None:
+        return got
+    clean = wanted * scales
+    is_noise = np.linalg.norm(got - clean) <= _MOST_NOISE * np.linalg.norm(_rounded(stored, clean) - clean)
+    return clean if is_noise else got
+
+
+def _channel_scales(got: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
+    fitted = fit_scales(got, wanted)
+    return fitted.rows * fitted.columns if fitted.unrelated.mean() < 0.1 else None
+
+
+def _rounded(stored: Stored, values: np.ndarray) -> np.ndarray:
+    rows = values.reshape(-1, *(stored.shape[-1:] or (1,)))
+    result = np.empty(rows.shape, np.float32)
     try:
         for start, stop in stored.chunks():
-            stored.decode(stored.encode(rows[start:stop]), rows[start:stop])
+            stored.decode(stored.encode(rows[start:stop]), result[start:stop])
     except NotFinite:
-        return wanted
-    return rows.reshape(stored.shape) / scales
+        return values
+    return result.reshape(stored.shape)
 
 
 def _positive(scales: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 
 from mlx_assay.models.family import role_by_name
 from mlx_assay.models.reference.turns import Turns
+from mlx_assay.verify.cpu_attention import quick_attention
 from mlx_assay.verify.probes import Probe
 
 T = TypeVar("T")
@@ -131,7 +132,8 @@ class Runner:
     ) -> list[T]:
         """Call each function, so that all their forward passes share each load."""
         try:
-            return self._turns.run(passes, advance)
+            with quick_attention():
+                return self._turns.run(passes, advance)
         finally:
             mx.clear_cache()
 

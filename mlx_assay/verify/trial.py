@@ -90,10 +90,7 @@ def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
 
     steps = _MOST_GREEDY if ask.long else min(_MOST_GREEDY, max(2, _GREEDY_WEIGHTS // subject.weight_count))
     steps = 1 if ask.stream else min(steps, len(exact[0].ids) // 2)
-    prompts = [
-        Probe.of(w.kind, w.ids[: min(_PROMPT_TOKENS, len(exact[0].ids) // 2)])
-        for w in probes.starts(windows)[:2]
-    ]
+    prompts = [Probe.of(w.kind, w.ids[: min(_PROMPT_TOKENS, len(exact[0].ids) // 2)]) for w in windows[:1]]
     requests = [Request(probe, blocks=probe is exact[0]) for probe in (*exact, *windows)]
     expected = Expected(source, cache, ask.trust_remote_code)
     results = expected.get([*requests, *(Request(prompt, greedy=steps) for prompt in prompts)])

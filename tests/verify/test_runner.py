@@ -3,10 +3,12 @@ from functools import partial
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.verify import runner as module
+from mlx_assay.verify.cpu_attention import quick_attention
 from mlx_assay.verify.fit import fitted_weights
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.run import subject_of
@@ -36,3 +38,15 @@ def test_passes_share_each_load_one_block_is_held_and_the_logits_are_stocks(tmp_
     assert set(reads.values()) == {1}
     np.testing.assert_allclose(whole["logits"], tiny.stock_logits(folder)[0], atol=2e-5)
     np.testing.assert_allclose(last["logits"], whole["logits"][-5:], atol=2e-5)
+
+
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_quick_attention_equals_mlxs(mask):
+    q, k, v = (
+        2 * mx.random.normal((2, heads, 300, 16), key=mx.random.key(i)) for i, heads in enumerate((6, 2, 2))
+    )
+    with quick_attention():
+        quick = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask)
+    np.testing.assert_allclose(
+        quick, mx.fast.scaled_dot_product_attention(q, k, v, scale=0.3, mask=mask), atol=5e-5
+    )
