@@ -1,10 +1,9 @@
 """Each family's largest float32 logit error against PyTorch: ours, and the stock runtime's.
 
-The models are small and random. Phi-3-Vision has the real ViT-L/14 tower, the only one that mlx-vlm opens,
-and so takes minutes. An argument keeps only the cases whose description holds it.
+The models are small and random. Phi-3-Vision is opened with the real ViT-L/14 tower, the only one that
+mlx-vlm takes, and sees images through two layers of it.
 """
 
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,11 +45,12 @@ def cases(root: Path) -> Iterator[tuple[str, Path, dict[str, Any], Inputs]]:
         yield f"{model_type} LongRoPE, below the limit", source, {}, SHORT
         yield f"{model_type} LongRoPE, below the limit, --cap-context", source, {"cap_context": True}, SHORT
         yield f"{model_type} LongRoPE, past the limit", source, {}, LONG
-    source = made.save_phi3_v(root / "phi3_v", tower=VIT_L, crops=2, dtype=torch.bfloat16)
-    yield "phi3_v, text", source, {}, LONG
+    source = made.save_phi3_v(root / "shallow", tower=made.SHALLOW_VIT_L, crops=2)
     for name, size in (("2 × 1", (100, 200)), ("1 × 2", (200, 100))):
         inputs = phi3_v.image_inputs(open_checkpoint(source), "What is this?", [made.noise(*size)])
-        yield f"phi3_v, {name} tiles", source, {}, inputs
+        with made.shallow_stock_tower():
+            yield f"phi3_v, {name} tiles", source, {}, inputs
+    yield "phi3_v, text", made.save_phi3_v(root / "phi3_v", tower=VIT_L, dtype=torch.bfloat16), {}, LONG
 
 
 def expected(source: Path, inputs: Inputs) -> np.ndarray:
@@ -74,16 +74,13 @@ def main() -> None:
     print("| Case | Ours | Stock | At 4 bits, stock against ours |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for name, source, options, inputs in cases(Path(scratch)):
-            if "".join(sys.argv[1:]) not in name:
-                continue
             floats, quantized = (
                 convert(source, f"{source}-{len(options)}-{bits}", bits=bits, **options).folder
                 for bits in (None, 4)
             )
             truth = expected(source, inputs)
             gaps = [ours(floats, inputs) - truth, stock(floats, inputs) - truth]
-            if "pixel_values" not in inputs:  # The tower keeps its floats, and is slow.
-                gaps.append(stock(quantized, inputs) - ours(quantized, inputs))
+            gaps.append(stock(quantized, inputs) - ours(quantized, inputs))
             print(f"| {name} |", *(f"{np.abs(gap).max():.2g} |" for gap in gaps), flush=True)
 
 

@@ -20,7 +20,7 @@ _DIFFERENCES = {
     "llava_next": ["mlx-vlm lays out this model's image tokens differently from PyTorch"],
     "gemma3": ["mlx-vlm rounds the embedding's scale to bfloat16 (a small error)"],
 }
-_INSTALL = "Install mlx-vlm with `pip install 'mlx-assay[vision]'`."
+_INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
 
 
 def vision_family(config: Config) -> Family | None:

@@ -1,6 +1,8 @@
 """Tiny vision checkpoints with the real ones' tensor names, and pictures to show them."""
 
 import json
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +15,12 @@ from tests import tiny
 from tests.models import phi
 
 TOWER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3, "num_attention_heads": 1}
+SHALLOW_VIT_L = {
+    "hidden_size": 1024,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+}
 VISION = "model.vision_embed_tokens."
 LLAVA_TEMPLATE = (
     "<s>{% for m in messages %}<|{{ m.role }}|>{% for part in m.content %}"
@@ -70,6 +78,15 @@ def save_phi3_v(folder, *, tower=TOWER, crops=4, limit=1024, dtype=torch.float32
     )
     (folder / "preprocessor_config.json").write_text(json.dumps({"num_crops": crops, "num_img_tokens": 144}))
     return folder
+
+
+@contextmanager
+def shallow_stock_tower():
+    """mlx-vlm has the sizes of Phi-3-Vision's tower as constants. Only its depth and inner width change."""
+    from mlx_vlm.models.phi3_v import VisionModel
+
+    with mock.patch.multiple(VisionModel.CLIP_VIT_LARGE_PATCH14_336_CONFIG, **SHALLOW_VIT_L):
+        yield
 
 
 def save_clip(folder, kind="CLIPModel", **text):

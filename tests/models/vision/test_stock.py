@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -163,20 +162,16 @@ def test_a_missing_processor_is_named(converted, tmp_path):
 
 def test_without_the_extra_a_tower_is_not_dropped(monkeypatch):
     monkeypatch.setattr(stock, "package_folder", lambda name: None)
-    with pytest.raises(InputError, match=r"mlx-assay\[vision\]"):
+    with pytest.raises(InputError, match=r"\[vision\]"):
         family_for({"model_type": "gemma3", "vision_config": {"hidden_size": 64}})
     assert family_for({"model_type": "gemma3"}).runtime == "mlx-lm"
 
 
-def test_mlx_vlm_opens_phi3_v_and_is_right_only_for_one_column_of_tiles(tmp_path, monkeypatch):
-    """Its tower's sizes are constants. Only the depth and the inner width are changed here."""
+@made.shallow_stock_tower()
+def test_mlx_vlm_opens_phi3_v_and_is_right_only_for_one_column_of_tiles(tmp_path):
     from mlx_vlm import load
-    from mlx_vlm.models.phi3_v import VisionModel
 
-    tower = {"hidden_size": 1024, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 16}
-    sizes = vars(VisionModel.CLIP_VIT_LARGE_PATCH14_336_CONFIG) | tower
-    monkeypatch.setattr(VisionModel, "CLIP_VIT_LARGE_PATCH14_336_CONFIG", SimpleNamespace(**sizes))
-    source = made.save_phi3_v(tmp_path / "source", tower=tower, crops=2)
+    source = made.save_phi3_v(tmp_path / "source", tower=made.SHALLOW_VIT_L, crops=2)
     tiny.edit_json(source / "config.json", drop=["auto_map"])
 
     def error(folder, image):
