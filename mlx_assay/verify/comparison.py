@@ -6,14 +6,16 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.source import open_source
+from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.verify.examine import examine
 from mlx_assay.verify.expected import reference_cache
 from mlx_assay.verify.loss import interval
-from mlx_assay.verify.report import Origin, Report
+from mlx_assay.verify.report import REPORT, Origin, Report, Settings, read_report
 from mlx_assay.verify.run import as_path, check_writable, checked_settings, open_folder, write_whole
 from mlx_assay.verify.subject import named_source, open_subject
 from mlx_assay.verify.trial import Ask
@@ -73,7 +75,9 @@ def compare(
     with reference_cache() as cache:
         for number, folder in enumerate(opened, 1):
             notice(f"Folder {number} of {len(opened)}: {folder.source.id}")
-            report = examine(open_subject(folder, files), cache, ask, settings)
+            report = _own_report(folder, files, settings) or examine(
+                open_subject(folder, files), cache, ask, settings
+            )
             reports[f"{report.name} ({number})" if report.name in reports else report.name] = report
 
     rows = sorted((_row(name, report) for name, report in reports.items()), key=lambda row: row.bytes)
@@ -103,6 +107,29 @@ def _common_source(
     if len(named) > 1:
         raise InputError(f"The folders come from {' and '.join(map(str, named))}. Choose one with --source.")
     return named.popitem()
+
+
+def _own_report(folder: Checkpoint, source: Source, settings: Settings) -> Report | None:
+    """A local folder's report, if this run would only repeat it."""
+    path = Path(folder.source.id)
+    try:
+        report = read_report(path) if path.is_absolute() else None
+    except InputError:
+        return None
+    if report is None or report.source != Origin.of(source.id, source.revision):
+        return None
+    if report.source.revision is None:
+        # A local source is known by its name alone, so it must be the recorded one, and untouched since.
+        record, written = read_record(path), (path / REPORT).stat().st_mtime
+        if (
+            not record
+            or record.source != source.id
+            or any(source.path(name).stat().st_ctime >= written for name in source.files)
+        ):
+            return None
+    same = (report.settings.text, report.settings.image) == (settings.text, settings.image)
+    is_current = report.versions.get("mlx-assay") == __version__ and not report.changed_files(path)
+    return report.model_copy(update={"name": path.name}) if same and is_current else None
 
 
 def _row(name: str, report: Report) -> Row:

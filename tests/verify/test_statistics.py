@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -72,3 +74,13 @@ def test_compare_marks_the_best_and_pairs_the_intervals(shop, tmp_path):
     ]
     assert (tmp_path / "compare.html").read_text().count("<svg") == 1
     assert not (wasteful / "parity.json").exists()
+
+
+def test_compare_reuses_a_report_only_while_it_holds(shop, tmp_path, capsys):
+    folder = shutil.copytree(shop.sound("llama", 4), tmp_path / "out")
+    kl = verify(folder).quantization.kl
+    capsys.readouterr()
+    assert compare([folder]).folders[0].kl == kl
+    assert "Running" not in capsys.readouterr().err
+    tiny.edit_json(folder / "config.json", rope_theta=500.0)
+    assert not compare([folder]).folders[0].conversion_passed
