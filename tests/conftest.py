@@ -7,6 +7,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Tests reach no host but the ones that they start, and leave the user's caches alone.
 _caches = tempfile.TemporaryDirectory(prefix="mlx-assay-tests-")
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["USE_HUB_KERNELS"] = "0"
 os.environ["HF_HOME"] = f"{_caches.name}/huggingface"
 os.environ["XDG_CACHE_HOME"] = _caches.name
 

@@ -97,7 +97,8 @@ def beam_search(
         count = min(beams * (1 + len(stops)), totals.size)
         best = mx.argpartition(-totals, count - 1)[:count]
         candidates = sorted(zip(totals[best].tolist(), best.tolist(), strict=True), reverse=True)
-        parents, continued = [], []
+        parents: list[int] = []
+        continued: list[tuple[float, list[int]]] = []
         for rank, (score, index) in enumerate(candidates):
             parent, token = divmod(index, logits.shape[-1])
             reply = [*running[parent][1], token]

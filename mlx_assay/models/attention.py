@@ -1,11 +1,11 @@
 """The one place where our models attend, so that a cache can take the work over."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attention
 
-Mask = mx.array | str | None
+Mask: TypeAlias = mx.array | str | None
 
 
 def attend(

@@ -140,8 +140,9 @@ class Decoder(nn.Module):
         first, lengths = cache[0], _lengths(cache)
         held = first.offset if isinstance(first.offset, int) else first.size()
         earlier = getattr(first, "embeddings", None) if held else embeddings[:, :0]
-        known = earlier is not None and earlier.shape[1] >= held and len(earlier) == len(embeddings)
-        sequence = mx.concatenate([earlier[:, :held], embeddings], axis=1) if known else None
+        sequence = None
+        if earlier is not None and earlier.shape[1] >= held and len(earlier) == len(embeddings):
+            sequence = mx.concatenate([earlier[:, :held], embeddings], axis=1)
         first.embeddings = sequence if min(lengths) + tokens <= limit else None
         if not self.crosses_limit(tokens, cache):
             # The slice has the joined array evaluated now, so that joins do not pile up until the limit.

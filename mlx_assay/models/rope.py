@@ -1,13 +1,14 @@
 """Rotary position embeddings, with each kind of scaling as transformers computes it."""
 
 import math
+from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint import Config
 
-Offset = int | mx.array
+Offset: TypeAlias = int | mx.array
 """How many tokens precede a call's first: one number, or one for each row of a padded batch."""
 
 

@@ -50,10 +50,10 @@ def test_outputs_match_transformers(case):
     assert worst_error(kind, source, folder, inputs) < 1e-4
 
     reference = open_reference(open_checkpoint(source))
-    tensors = {name: torch.tensor(value) for name, value in inputs.items()}
+    tensors = {name: torch.tensor(value, device=reference.device) for name, value in inputs.items()}
     [streamed] = reference.run([lambda: reference.model(**tensors)])
     called = load_model(folder)(inputs.get("input_ids"), pixel_values=mx.array(inputs["pixel_values"]))
-    assert np.abs(np.array(called) - streamed[OUTPUTS[kind][0]].numpy()).max() < 1e-4
+    assert np.abs(np.array(called) - streamed[OUTPUTS[kind][0]].cpu().numpy()).max() < 1e-4
 
 
 def test_an_output_converts_to_itself(case, tmp_path):

@@ -54,8 +54,8 @@ def inputs_for(*grids, text="What is this?"):
 
 
 def expected_logits(reference, inputs):
-    tensors = {name: torch.tensor(value) for name, value in inputs.items()}
-    return reference.run([lambda: reference.model(**tensors).logits.numpy()])[0]
+    tensors = {name: torch.tensor(value, device=reference.device) for name, value in inputs.items()}
+    return reference.run([lambda: reference.model(**tensors).logits.cpu().numpy()])[0]
 
 
 def logits(model, inputs, cache=None):

@@ -34,7 +34,7 @@ def greedy_tokens(source, images, count):
     inputs = family_for(checkpoint.config).image_inputs(checkpoint, "What is this?", images)
     reference = open_reference(checkpoint)
     for _ in range(count):
-        tensors = {name: torch.tensor(value) for name, value in inputs.items()}
+        tensors = {name: torch.tensor(value, device=reference.device) for name, value in inputs.items()}
         [logits] = reference.run([lambda tensors=tensors: reference.model(**tensors).logits])
         inputs["input_ids"] = np.append(inputs["input_ids"], [[int(logits[0, -1].argmax())]], axis=1)
     return inputs["input_ids"][0, -count:].tolist()

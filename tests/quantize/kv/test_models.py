@@ -143,11 +143,13 @@ def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding):
 def test_stock_generation_runs_on_these_caches():
     model = build("gemma3_text")
 
-    def tokens(cache):
-        steps = generate_step(IDS[0], model, max_tokens=8, prompt_cache=cache, prefill_step_size=50)
-        return [token for token, _ in steps]
+    def log_probabilities(cache):
+        # Both read the same tokens, since rounding may tip a near tie.
+        options = {"max_tokens": 8, "prefill_step_size": 50, "sampler": lambda _: mx.array([7])}
+        return np.array([step for _, step in generate_step(IDS[0], model, prompt_cache=cache, **options)])
 
-    assert tokens(make_cache(model, setting(8))) == tokens(make_cache(model))
+    quantized, floats = (log_probabilities(make_cache(model, chosen)) for chosen in (setting(8), None))
+    assert 0 < np.abs(quantized - floats).max() < 0.05 * floats.std()
 
 
 def test_head_size_96_past_its_window_in_a_batch_takes_a_third_of_the_bytes():
