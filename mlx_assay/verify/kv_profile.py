@@ -162,7 +162,7 @@ class _Meter:
 
 
 def _later_half(kl: np.ndarray) -> float:
-    """Early tokens have little that is quantized behind them, and would flatter a long context."""
+    """Early tokens have little that is quantized behind them, and would flatter the mean."""
     return float(kl[len(kl) // 2 :].mean())
 
 
