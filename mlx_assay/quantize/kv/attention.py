@@ -81,17 +81,16 @@ def attend_stores(
     if not (keys.body or values.body):
         floats = (store.floats().astype(queries.dtype) for store in (keys, values))
         return mx.fast.scaled_dot_product_attention(queries, *floats, scale=scale, mask=mask, sinks=sinks)
-    if isinstance(mask, str):
-        mask = create_causal_mask(count, len(keys) - count)
+    table = create_causal_mask(count, len(keys) - count) if isinstance(mask, str) else mask
     if count <= _QUERIES_AT_ONCE:
-        return _attend(queries, keys, values, scale, mask, sinks)
-    if mask is not None:
-        mask = mx.broadcast_to(mask, (*mask.shape[:-2], count, len(keys)))
+        return _attend(queries, keys, values, scale, table, sinks)
+    if table is not None:
+        table = mx.broadcast_to(table, (*table.shape[:-2], count, len(keys)))
     outputs = []
     for start in range(0, count, _QUERIES_AT_ONCE):
         block = (..., slice(start, start + _QUERIES_AT_ONCE), slice(None))
         outputs.append(
-            _attend(queries[block], keys, values, scale, None if mask is None else mask[block], sinks)
+            _attend(queries[block], keys, values, scale, None if table is None else table[block], sinks)
         )
         mx.eval(outputs[-1])
     return mx.concatenate(outputs, axis=2)
