@@ -15,7 +15,7 @@ from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.progress import notice
 from mlx_assay.verify import Report, verify
 
-# Float32 sums in another order move a real model's logits by some 1e-4.
+# Float32 sums in another order move a real model's logits by about 1e-4.
 _MAX_PEFT_ERROR = 2e-3
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_KEPT = 0.9
@@ -49,8 +49,8 @@ def merge_adapter(
     )
     if kept is not None and kept < _LEAST_KEPT:
         notice(
-            f"Warning: rounding kept only {kept:.0%} of the adapter's change to the weights. Merge with "
-            "--dequantize or more --bits, or leave the adapter apart and use `generate --adapter`."
+            f"Warning: rounding kept only {kept:.0%} of the adapter's change to the weights. To keep "
+            "all of it, merge with --dequantize --dtype float32, or use `generate --adapter` on the model."
         )
     report = verify(folder, trust_remote_code=exact.trust_remote_code) if verifies else None
     return Merged(folder, kept, error, report)
