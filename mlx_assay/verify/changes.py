@@ -4,7 +4,6 @@ A block with changed weights is fed the source's input three times: with the sou
 folder's, and with the source's plainly rounded to the same widths. A sound one errs about as the last does.
 """
 
-import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,7 +16,7 @@ import numpy as np
 from mlx_assay.models.family import role_by_name
 from mlx_assay.progress import progress
 from mlx_assay.verify.audit import Match, is_calibrated, precision
-from mlx_assay.verify.distance import mean_kl, token_errors
+from mlx_assay.verify.distance import output_error, typical_error
 from mlx_assay.verify.expected import Arrays
 from mlx_assay.verify.fault import UNEXPLAINED, Fault, module_of
 from mlx_assay.verify.probes import Probe
@@ -96,7 +95,9 @@ class Changes:
         def errors(read: Read) -> list[np.ndarray]:
             with self._twin.holding(names, read):
                 seen = [self._observe(each) for each in calls]
-            return [np.array([_error(outputs[path], right[path]) for path in right]) for outputs in seen]
+            return [
+                np.array([typical_error(outputs[path], right[path]) for path in right]) for outputs in seen
+            ]
 
         usual = errors(self._plain)
 
@@ -137,7 +138,7 @@ class Changes:
         names, right = self._trials[""], self._outputs(probe, self._subject.read_original)
 
         def error(read: Read, rest: Read = self._subject.read_original) -> float:
-            return _output_error(
+            return output_error(
                 self._outputs(probe, lambda name: (read if name in names else rest)(name)), right
             )
 
@@ -175,8 +176,8 @@ class Changes:
         name = suspects[0] if len(suspects) == 1 else min(suspects, key=ratio)
         # Where scales were moved on purpose, one that differs from the source's proves nothing by itself.
         if self._calibrated and not (patchy or unrelated) and len(suspects) > 1 and ratio(name) > allowed:
-            cause = f"Its weights differ from the source's, and no longer compute the same. {UNEXPLAINED}"
-            return Fault(block or module_of(name), "unknown", cause)
+            words = f"Its weights differ from the source's, and no longer compute the same. {UNEXPLAINED}"
+            return Fault(block or module_of(name), "unknown", words)
         return causes[name] or Fault(
             module_of(name),
             "unknown",
@@ -214,9 +215,7 @@ class Changes:
         ):
             return False
         right = self._outputs(probe, self._subject.read_original)
-        got, usual = (
-            _output_error(self._outputs(probe, read), right) for read in (self._stored, self._plain)
-        )
+        got, usual = (output_error(self._outputs(probe, read), right) for read in (self._stored, self._plain))
         return got <= 1.15 * usual and got < 0.7
 
     def _outputs(self, probe: Probe, read: Read) -> Outputs:
@@ -242,19 +241,3 @@ class Changes:
 
     def _except(self, reverted: str | None, read: Read) -> Read:
         return lambda name: (self._plain if name == reverted else read)(name)
-
-
-def _error(got: np.ndarray, right: np.ndarray) -> float:
-    """A few tokens that change experts must not decide it."""
-    errors = token_errors(got, right)
-    return (
-        float(np.minimum(errors, np.quantile(errors, 0.8, method="lower")).mean())
-        if np.isfinite(errors).all()
-        else math.inf
-    )
-
-
-def _output_error(got: Outputs, right: Outputs) -> float:
-    if "logits" in got:
-        return math.sqrt(mean_kl(right["logits"], got["logits"]))
-    return max(_error(got[name], right[name]) for name in got)

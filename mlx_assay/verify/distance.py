@@ -70,3 +70,19 @@ def mean_kl(reference: np.ndarray, model: np.ndarray) -> float:
             p, q = (log_softmax(x[row : row + CHUNK_ROWS].astype(np.float64)) for x in (reference, model))
             total += float((np.exp(p) * (p - q)).sum())
     return max(total, 0) / len(model) if math.isfinite(total) else math.inf
+
+
+def typical_error(got: np.ndarray, right: np.ndarray) -> float:
+    """A few tokens that change experts must not decide it."""
+    errors = token_errors(got, right)
+    return (
+        float(np.minimum(errors, np.quantile(errors, 0.8, method="lower")).mean())
+        if np.isfinite(errors).all()
+        else math.inf
+    )
+
+
+def output_error(got: Outputs, right: Outputs) -> float:
+    if "logits" in got:
+        return math.sqrt(mean_kl(right["logits"], got["logits"]))
+    return max(typical_error(got[name], right[name]) for name in got)
