@@ -21,6 +21,9 @@ from mlx_assay.verify.trial import Ask
 from tests import tiny
 from tests.verify.faults import FAULTS, SOURCES, Workshop, grade
 
+# Any text that the probes lack.
+CALIBRATION = Path(argparse.__file__).read_text(encoding="utf-8")[:4096]
+
 
 def judged(folder: Path, source: Path) -> Report:
     """`verify` without its page, whose plots take longer than a tiny model's checks."""
@@ -47,8 +50,7 @@ def calibrated_by_mlx_lm(source: Path, folder: Path, method: str, bits: int) -> 
     from mlx_lm.utils import load, quantize_model, save
 
     model, tokenizer, config = load(str(source), return_config=True)
-    text = Path(argparse.__file__).read_text(encoding="utf-8")
-    data = mx.array(tokenizer.encode(text[: 16 * 128])[: 16 * 128]).reshape(16, 128)
+    data = mx.array(tokenizer.encode(CALIBRATION)[: 16 * 128]).reshape(16, 128)
     if method == "AWQ":
         awq.awq_quantize(model, data, awq.AWQ_MODEL_CONFIGS[config["model_type"]], bits=bits, n_grid=5)
         config = awq.update_config(model, config)
@@ -70,7 +72,9 @@ def sound(shop: Workshop, family: str) -> Iterator[bool]:
     source = shop.source(family)
     ours = [{"bits": bits} for bits in (2, 3, 4, 5, 6, 8)]
     ours += [{"mode": "mxfp4"}, {"mode": "nvfp4"}, {"dtype": "float16"}, {"bits": 4, "dtype": "bfloat16"}]
-    ours += [{"bits": bits, "method": "calibrated"} for bits in (2, 4)] + [{"bpw": 6, "method": "calibrated"}]
+    (text := shop.root / "calibration.txt").write_text(CALIBRATION, encoding="utf-8")
+    calibrated = {"method": "calibrated", "calibration": text}
+    ours += [size | calibrated for size in ({"bits": 2}, {"bits": 4}, {"bpw": 6})]
     folders = {}
     for options in ours if family != "phi3_v" else ours[:10]:
         folder = shop.root / f"ours-{family}-{len(folders)}"
