@@ -109,7 +109,7 @@ class Store:
         """`[batch, heads, rows, size]` times every token: `[batch, heads, rows, tokens]`."""
         parts = [queries @ self.head.swapaxes(2, 3)] if self.head.size else []
         rotated = self._rotate(queries)
-        if self.body and multiplies_packed():
+        if self.body and backend() == "metal":
             parts.append(self._multiply(rotated, transpose=False)[..., self.hidden :])
         else:
             for span in self._spans():
@@ -123,7 +123,7 @@ class Store:
         """The tokens summed under weights `[batch, heads, rows, tokens]`: `[batch, heads, rows, size]`."""
         start, end = self.head.shape[2], len(self) - self.tail.shape[2]
         total = weights[..., :start] @ self.head + weights[..., end:] @ self.tail
-        if self.body and multiplies_packed():
+        if self.body and backend() == "metal":
             padded = mx.pad(weights[..., start:end], [(0, 0)] * 3 + [(self.hidden, 0)])
             return total + self._rotate(self._multiply(padded, transpose=True))
         for span in self._spans():
@@ -140,11 +140,17 @@ class Store:
     def _spans(self) -> Iterator[mx.array]:
         """The body in floats, piece by piece. Callers evaluate as they go, so that one piece is held."""
         for start in range(0, self.packed, _SPAN):
-            codes, scales, biases = map(np.ascontiguousarray, self._for_expansion(start, start + _SPAN))
-            tokens = scales.shape[3] * self.group_size
-            span = np.empty((*scales.shape[:3], tokens), np.float32)
-            _packed.apply(codes, scales, biases, self.group_size, self.bits, tokens, span)
-            yield mx.array(span).swapaxes(2, 3)[:, :, 0 if start else self.hidden :]
+            span = self._expand(self._for_expansion(start, start + _SPAN))
+            yield span.swapaxes(2, 3)[:, :, 0 if start else self.hidden :]
+
+    def _expand(self, parts: tuple[mx.array, ...]) -> mx.array:
+        if backend() != "cpu":
+            return mx.dequantize(*parts, self.group_size, self.bits)
+        codes, scales, biases = map(np.ascontiguousarray, parts)
+        tokens = scales.shape[3] * self.group_size
+        span = np.empty((*scales.shape[:3], tokens), np.float32)
+        _packed.apply(codes, scales, biases, self.group_size, self.bits, tokens, span)
+        return mx.array(span)
 
     def _groups(self, start: int, end: int) -> tuple[mx.array, ...]:
         codes, scales, biases = self.body
@@ -168,8 +174,9 @@ class Store:
         return codes, scales.astype(mx.float32), biases.astype(mx.float32)
 
 
-def multiplies_packed() -> bool:
-    return mx.default_device() != mx.cpu
+def backend() -> str:
+    """Only Metal multiplies packed codes: that is slow on a CPU, and CUDA lacks some of a cache's shapes."""
+    return "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
 
 
 def _own(part: mx.array) -> mx.array:

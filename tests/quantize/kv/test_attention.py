@@ -30,10 +30,10 @@ def mask_of(name, count):
     return mx.array(masks[name]) if name in masks else name
 
 
-@pytest.fixture(params=["expanded", "packed"])
+@pytest.fixture(params=["cpu", "metal", "cuda"])
 def product(request, monkeypatch):
-    """A GPU takes the second way."""
-    monkeypatch.setattr(store, "multiplies_packed", lambda: request.param == "packed")
+    """Each back end has its own way, and all of them can run on any."""
+    monkeypatch.setattr(store, "backend", lambda: request.param)
 
 
 def assert_matches_floats(cache, size, count, **options):
