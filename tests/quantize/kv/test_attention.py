@@ -98,12 +98,12 @@ def test_padding_changes_nothing(window):
 
 
 def test_the_cache_is_never_whole_in_floats(product):
-    cache, token = filled(64, tokens=8192), noise(2, 2, 1, 64)
+    cache, token = filled(64, tokens=32768), noise(2, 2, 1, 64)
     mx.eval(cache.state)
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     mx.eval(attend(token, *cache.update_and_fetch(token, token), scale=0.1))
-    keys_in_floats = 2 * 2 * 8192 * 64 * 4
+    keys_in_floats = 2 * 2 * 32768 * 64 * 4
     assert mx.get_peak_memory() - before < keys_in_floats / 4
 
 
