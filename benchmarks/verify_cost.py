@@ -6,6 +6,7 @@ python -m benchmarks.verify_cost WORK [time] [memory] [layers]
 import argparse
 import json
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from mlx_assay.convert import convert
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.verify.probes import built_in_windows
 
+ROUNDS = 3
 _PLAIN = """
 import json, sys, torch, transformers
 transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -38,12 +40,15 @@ def time(work: Path) -> None:
     checkpoint = open_checkpoint(source)
     checkpoint.download()
     windows = [probe.ids.tolist() for probe in built_in_windows(load_tokenizer(checkpoint.folder()), 8192)]
-    warm(checkpoint.folder())
-    plain, _ = measure([sys.executable, "-c", _PLAIN, checkpoint.folder(), json.dumps(windows)])
-    print(f"plain transformers, {sum(map(len, windows))} tokens: {plain:.1f} s")
-    for name, bits in (("verify", 4), ("a second folder", 8)):
-        seconds, peak = verified(source, work / f"smol-{bits}", bits)
-        print(f"{name}: {seconds:.1f} s, {seconds / plain:.2f} times that; peak RSS {peak / 1e6:.0f} MB")
+    for _ in range(ROUNDS):
+        shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "mlx-assay"), ignore_errors=True)
+        warm(checkpoint.folder())
+        plain, _ = measure([sys.executable, "-c", _PLAIN, checkpoint.folder(), json.dumps(windows)])
+        seconds, peak = verified(source, work / "smol-4")
+        print(
+            f"verify {seconds:.1f} s, {peak / 1e6:.0f} MB; plain {plain:.1f} s: {seconds / plain:.2f} times"
+        )
+    print(f"a second folder: {verified(source, work / 'smol-8', 8)[0]:.1f} s")
 
 
 def memory(work: Path) -> None:
