@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -72,9 +72,10 @@ class Reference:
         self._owned = {part: [name for name in parameters if name.startswith(f"{part}.")] for part in order}
         self._turns = Turns(order, lambda part: self._load(self._owned[part]), self._free)
         self._parts = {model.get_submodule(part): part for part in order}
+        self._bypassed: set[torch.nn.Module] = set()
         for module, part in self._parts.items():
             self._free(part)
-            module.register_forward_pre_hook(lambda *_, part=part: self._turns.need(part))
+            module.register_forward_pre_hook(self._before_call)
         streamed = {name for names in self._owned.values() for name in names}
         stored_buffers = [name for name, _ in model.named_buffers() if name in self._conversions]
         self._load([*(name for name in parameters if name not in streamed), *stored_buffers])
@@ -90,12 +91,29 @@ class Reference:
         finally:
             self._turns.release()
 
+    @contextmanager
+    def without_blocks(self, stand_in: Callable[[torch.nn.Module], Any]) -> Iterator[None]:
+        """No block of the decoder loads or runs: a call of one returns `stand_in(block)`."""
+        self._bypassed = set(self.blocks)
+        for block in self.blocks:
+            block.forward = lambda *_, block=block, **__: stand_in(block)
+        try:
+            yield
+        finally:
+            for block in self.blocks:
+                del block.forward
+            self._bypassed = set()
+
     def run(
         self, passes: Sequence[Callable[[], T]], advance: Callable[[float], None] | None = None
     ) -> list[T]:
         """Call each function, without gradients, so that all their forward passes share each load."""
         with torch.no_grad():
             return self._turns.run(passes, advance)
+
+    def _before_call(self, module: torch.nn.Module, _: Any) -> None:
+        if module not in self._bypassed:
+            self._turns.need(self._parts[module])
 
     def _load(self, names: list[str]) -> None:
         for name, value in self._conversions.make(names, self._read).items():

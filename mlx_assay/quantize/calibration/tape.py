@@ -1,7 +1,7 @@
 """Run the source over the text once, and keep what it takes to run any block again by itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,17 @@ from torch import Tensor
 
 from mlx_assay.errors import InputError
 from mlx_assay.models.reference.streamed import Reference
-from mlx_assay.quantize.calibration.moments import Moments, energy
+from mlx_assay.quantize.calibration.head import HeadPass
 from mlx_assay.quantize.calibration.taps import Taps
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace
 
 # Windows in a batch. Each expert sees only a share of them, and small products are slow.
 BATCH, EXPERT_BATCH = 2, 6
-_LOGIT_ROWS = 64
+
+
+class _BlocksDone(Exception):
+    """The head takes the tokens in smaller runs."""
 
 
 class Tape:
@@ -34,17 +37,21 @@ class Tape:
             EXPERT_BATCH if stacked else BATCH
         )
         self.tokens = sum(map(len, windows))
-        self.gradients: list[Tensor] = []
-        """At the last block's output, for each batch. Their covariance is the curvature of the KL."""
-        self.head_inputs: Moments | None = None
-        self.head_rows = torch.zeros((), device=reference.device)
-        """The share of the gradient that each row of the head has, not normalized."""
+        head = reference.model.get_output_embeddings()
+        if head is None or not reference.blocks:
+            raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")
+        self.head = HeadPass(reference, head)
         self.continues: dict[int, bool] = {}
         """Whether a block's input is the output of the block before it."""
         self._work = work
         self._calls: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}
-        self._generator = torch.Generator().manual_seed(0)
-        self._record(advance)
+        self._padding: dict[torch.nn.Module, tuple[None, ...] | None] = {}
+        """For a block that returns a tuple, a None for each thing that follows its hidden states."""
+        with _fast_products(reference.blocks):
+            outputs = self._record(advance)
+        with _fast_products([head]):
+            self.gradients = self.head.gradients(self.batches, outputs, self._as_output)
+        """At the last block's output, for each batch."""
         self.layers = [index for index, calls in self._calls.items() if len(calls) == len(self.batches)]
         """The blocks that text goes through."""
 
@@ -64,21 +71,12 @@ class Tape:
         hidden = hidden.to(torch.float32, copy=True)
         return _hidden(self.reference.blocks[layer](hidden, *arguments, **keywords))
 
-    def _record(self, advance: Callable[[float], None]) -> None:
+    def _record(self, advance: Callable[[float], None]) -> list[Tensor]:
+        """The last block's outputs."""
         reference = self.reference
-        head = reference.model.get_output_embeddings()
-        if head is None or not reference.blocks:
-            raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")
-        tapped: dict[torch.nn.Module, Taps] = {}
         pending: dict[int, list[Tensor]] = {}
         previous: list[Tensor] = []
-        leaves: list[Tensor] = []
-
-        def speed_up(module: torch.nn.Module, *_: Any) -> None:
-            if module not in tapped:
-                while tapped:
-                    tapped.popitem()[1].close()
-                tapped[module] = Taps(module)
+        outputs: list[Tensor] = []
 
         def before(layer: int, _: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
             keywords = dict(keywords)
@@ -91,69 +89,50 @@ class Tape:
             if len(calls) == len(self.batches):
                 self._work.save(f"inputs-{layer}", pending.pop(layer))
 
-        def after(layer: int, module: torch.nn.Module, _: Any, output: Any) -> Any:
+        def after(layer: int, block: torch.nn.Module, _: Any, output: Any) -> None:
             advance(1 / (len(self.batches) * len(reference.blocks)))
             if len(self._calls[layer]) == 1:
                 previous[:] = [_hidden(output).clone()]
-            if module is not reference.blocks[-1]:
-                return output
-            leaves.append(leaf := _hidden(output).detach().requires_grad_())
-            return leaf if isinstance(output, Tensor) else (leaf, *output[1:])
+                self._padding[block] = None if isinstance(output, Tensor) else (None,) * (len(output) - 1)
+            if block is reference.blocks[-1]:
+                outputs.append(_hidden(output))
+                raise _BlocksDone
 
-        def forward(ids: Tensor) -> Tensor:
-            # Passes take turns in one thread, so a block of `with` would end the others' gradients too.
-            torch.set_grad_enabled(True)
-            logits = reference.model(input_ids=ids, use_cache=False).logits
-            return torch.autograd.grad(logits, leaves.pop(0), self._direction(logits.detach()))[0]
+        def forward(ids: Tensor) -> None:
+            with suppress(_BlocksDone):
+                reference.model(input_ids=ids, use_cache=False)
 
-        hooks = [head.register_forward_pre_hook(speed_up), head.register_forward_hook(self._watch_head)]
-        for layer, block in enumerate(reference.blocks):
-            hooks.append(block.register_forward_pre_hook(speed_up))
-            hooks.append(block.register_forward_pre_hook(partial(before, layer), with_kwargs=True))
-            hooks.append(block.register_forward_hook(partial(after, layer)))
-        try:
-            self.gradients = reference.run([partial(forward, ids) for ids in self.batches])
-        finally:
-            for hook in hooks:
-                hook.remove()
-            for taps in tapped.values():
-                taps.close()
+        with ExitStack() as hooks:
+            for layer, block in enumerate(reference.blocks):
+                hooks.enter_context(block.register_forward_pre_hook(partial(before, layer), with_kwargs=True))
+                hooks.enter_context(block.register_forward_hook(partial(after, layer)))
+            reference.run([partial(forward, ids) for ids in self.batches])
+        return outputs
 
-    def _direction(self, logits: Tensor) -> Tensor:
-        """A random gradient whose covariance at each token is `diag(p) - p pᵀ`.
+    def _as_output(self, block: torch.nn.Module, hidden: Tensor) -> Any:
+        padding = self._padding[block]
+        return hidden if padding is None else (hidden, *padding)
 
-        Sampling a label gives the same covariance, with far more noise.
-        """
-        vocabulary = logits.shape[-1]
-        signs = self._signs(_LOGIT_ROWS, vocabulary)
-        direction = torch.empty(logits.shape, device=logits.device)
-        chunks = (part.reshape(-1, vocabulary).split(_LOGIT_ROWS) for part in (logits, direction))
-        for some, result in zip(*chunks, strict=True):
-            probabilities = some.softmax(-1)
-            torch.sqrt(probabilities, out=result).mul_(signs[: len(some)])
-            total = result.sum(-1, keepdim=True)
-            if not total.isfinite().all():
-                raise InputError(
-                    "The source predicts NaN or infinity. Download or export the checkpoint again."
-                )
-            result.addcmul_(probabilities, total, value=-1).mul_(self._signs(len(some), 1))
-        return direction
 
-    def _signs(self, *shape: int) -> Tensor:
-        return (torch.randint(2, shape, generator=self._generator) * 2.0 - 1).to(self.reference.device)
+@contextmanager
+def _fast_products(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Tap each of these modules from its first call until another's, so that its products are narrowed."""
+    tapped: dict[torch.nn.Module, Taps] = {}
 
-    def _watch_head(self, _: Any, arguments: tuple[Tensor, ...], logits: Tensor) -> None:
-        inputs = arguments[0].detach().flatten(0, -2)
+    def untap() -> None:
+        while tapped:
+            tapped.popitem()[1].close()
 
-        def note(gradient: Tensor) -> None:
-            gradient = gradient.flatten(0, -2)
-            self.head_inputs = self.head_inputs or Moments.empty(1, 1, inputs.shape[1], inputs.device)
-            self.head_inputs.add(0, inputs * energy(gradient).sqrt()[:, None])
-            self.head_rows = self.head_rows + sum(
-                some.square().sum(0) for some in gradient.split(_LOGIT_ROWS)
-            )
+    def tap(module: torch.nn.Module, _: Any) -> None:
+        if module not in tapped:
+            untap()
+            tapped[module] = Taps(module)
 
-        logits.register_hook(note)
+    with ExitStack() as stack:
+        stack.callback(untap)
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(tap))
+        yield
 
 
 def _hidden(output: Any) -> Tensor:

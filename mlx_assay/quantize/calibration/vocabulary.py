@@ -42,10 +42,10 @@ def tables(tape: Tape, targets: Sequence[Target], gradients: list[Tensor]) -> It
                 scaled = gain * gradient.flatten(0, 1)
                 columns.add(0, scaled)
                 rows += torch.bincount(ids.flatten().cpu(), energy(scaled).cpu(), count).to(rows)
-        if is_head and tape.head_inputs:
-            columns.sums += tape.head_inputs.sums
-            columns.counts = tape.head_inputs.counts
-            rows += tape.head_rows * (tape.head_inputs.sums[0, 0].trace() / tape.head_rows.sum())
+        if is_head and tape.head.inputs:
+            columns.sums += tape.head.inputs.sums
+            columns.counts = tape.head.inputs.counts
+            rows += tape.head.rows * (tape.head.inputs.sums[0, 0].trace() / tape.head.rows.sum())
         if rows.any():
             yield Table(target, columns, rows / rows.sum(), gain)
 
