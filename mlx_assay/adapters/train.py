@@ -26,6 +26,7 @@ from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
 from mlx_assay.convert.record import write_json
 from mlx_assay.convert.staging import staged
+from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.expand import expand_to_float32
 from mlx_assay.models.family import family_for
@@ -177,11 +178,9 @@ class _Trainer:
 
     def _save(self) -> None:
         state = {"model": self.model.trainable_parameters(), "optimizer": self.optimizer.state}
-        unfinished = self.checkpoint.with_stem("unfinished")
-        mx.save_safetensors(
-            str(unfinished), dict(tree_flatten(state)), {"history": json.dumps(asdict(self.history))}
-        )
-        unfinished.replace(self.checkpoint)
+        metadata = {"history": json.dumps(asdict(self.history))}
+        with written_whole(self.checkpoint) as partial, partial.open("wb") as file:
+            mx.save_safetensors(file, dict(tree_flatten(state)), metadata)
 
     def resume(self) -> None:
         if not self.checkpoint.is_file():

@@ -1,7 +1,5 @@
 """A Hub repo that is larger than the disk: its weight files are fetched in turn, and deleted after use."""
 
-import fcntl
-import os
 import shutil
 import tempfile
 import threading
@@ -13,6 +11,7 @@ from huggingface_hub import constants
 
 from mlx_assay.checkpoint.hub import HubSource
 from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.disk import locked
 from mlx_assay.errors import DownloadFailed, InputError
 
 # A layer often begins in one file and ends in the next.
@@ -68,21 +67,11 @@ def _scratch_folder() -> Iterator[Path]:
     root = Path(constants.HF_ASSETS_CACHE) / "mlx-assay" / "streamed"
     root.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        with _lock(root, fcntl.LOCK_EX):
+        with locked(root, wait=True):
             for other in root.iterdir():
-                with suppress(OSError), _lock(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with suppress(OSError), locked(other, wait=False):
                     shutil.rmtree(other)
             folder = Path(tempfile.mkdtemp(dir=root))
-            stack.enter_context(_lock(folder, fcntl.LOCK_EX))
+            stack.enter_context(locked(folder, wait=True))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
-
-
-@contextmanager
-def _lock(folder: Path, how: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, how)
-        yield
-    finally:
-        os.close(descriptor)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from mlx_assay import __version__
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.convert.job import Job
+from mlx_assay.disk import cache_folder, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.quantize.width import Width
@@ -41,8 +41,7 @@ def measurements_for(job: Job) -> Measurements:
         return Measurements.model_validate_json(path.read_bytes())
     measured = _measure(job)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(measured.model_dump_json(), encoding="utf-8")
+        write_whole(path, measured.model_dump_json())
     except OSError as error:
         notice(f"Note: the measurements cannot be kept in {path.parent}: {error.strerror}.")
     return measured
@@ -51,10 +50,7 @@ def measurements_for(job: Job) -> Measurements:
 def _cache_path(job: Job) -> Path:
     text = job.options.calibration and read_text(Path(job.options.calibration).expanduser())
     facts = [__version__, job.checkpoint.fingerprint(), text]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (
-        cache / "mlx-assay" / "sensitivity" / f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}.json"
-    )
+    return cache_folder("sensitivity") / f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}.json"
 
 
 def _measure(job: Job) -> Measurements:

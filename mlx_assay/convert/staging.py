@@ -1,14 +1,13 @@
 """A folder is whole or absent: it is built beside its place, and renamed at the end."""
 
 import errno
-import fcntl
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlx_assay.disk import locked
 from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.progress import format_bytes, notice
 
@@ -47,7 +46,7 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
     output = output.resolve()
     check_vacant(output)
     root, stage = _root(output), _stage(output, fingerprint)
-    with _locked(root, output):
+    with _claimed(root, output):
         resumed = stage.work.is_dir()
         if resumed:
             notice(f"Resuming the unfinished {output.name}")
@@ -100,21 +99,13 @@ def _stage(output: Path, fingerprint: str) -> Stage:
 
 
 @contextmanager
-def _locked(root: Path, output: Path) -> Iterator[None]:
-    """The lock is on the folder itself, so it leaves no file behind, and ends with its process."""
+def _claimed(root: Path, output: Path) -> Iterator[None]:
     root.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(root, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The run that held the lock may have finished and removed the folder that we opened.
-            ours = os.path.samestat(os.fstat(descriptor), root.stat())
+            stack.enter_context(locked(root, wait=False))
         except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
             raise InputError(
                 f"Another run is writing {output}. Wait for it, or choose another folder with -o."
-            )
+            ) from None
         yield
-    finally:
-        os.close(descriptor)

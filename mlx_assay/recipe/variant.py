@@ -13,6 +13,7 @@ from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import Job, plan_job
 from mlx_assay.convert.recipe_file import RECIPE, recipe_of
 from mlx_assay.convert.record import RECORD, read_record
+from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.quantize.kv import setting as kv
@@ -83,7 +84,7 @@ def _write_recipe(job: Job, name: str, variant: Variant, folder: Path) -> None:
     if _kv_table(folder / RECIPE) != table.get("kv"):
         for stale in (kv.PROFILE, kv.PLOT):
             (folder / stale).unlink(missing_ok=True)
-    (folder / RECIPE).write_text(tomli_w.dumps(recipe | {"variants": {name: table}}), encoding="utf-8")
+    write_whole(folder / RECIPE, tomli_w.dumps(recipe | {"variants": {name: table}}))
 
 
 def _kv_table(recipe: Path) -> dict[str, Any] | None:

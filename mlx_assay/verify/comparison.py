@@ -10,13 +10,14 @@ from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.convert.record import read_record
+from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.verify.examine import examine
 from mlx_assay.verify.expected import reference_cache
 from mlx_assay.verify.loss import interval
 from mlx_assay.verify.report import REPORT, Origin, Report, Settings, read_report
-from mlx_assay.verify.run import as_path, check_writable, checked_settings, open_folder, write_whole
+from mlx_assay.verify.run import as_path, check_writable, checked_settings, open_folder
 from mlx_assay.verify.subject import named_source, open_subject
 from mlx_assay.verify.trial import Ask
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.disk import cache_folder
 from mlx_assay.errors import InputError
 from mlx_assay.verify.probes import Probe
 
@@ -94,7 +95,7 @@ def reference_cache() -> Iterator[Path]:
         bound = float(os.environ.get(_BOUND_VARIABLE) or _DEFAULT_GB) * 1e9
     except ValueError:
         raise InputError(f"{_BOUND_VARIABLE} must be a number of gigabytes, such as 4.") from None
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mlx-assay", "reference")
+    root = cache_folder("reference")
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
     if not os.access(root, os.W_OK):

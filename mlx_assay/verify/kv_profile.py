@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib.resources import files
 from itertools import takewhile
@@ -13,6 +12,7 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.text import read_text
+from mlx_assay.disk import write_whole, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.load import lazy_model, load_tokenizer
@@ -96,8 +96,9 @@ def profile(
     )
     from mlx_assay.verify.kv_plot import plot
 
-    _replace(folder / PLOT, lambda path: plot(result, path))
-    _replace(folder / PROFILE, lambda path: path.write_text(result.model_dump_json(indent=2) + "\n"))
+    with written_whole(folder / PLOT) as picture:
+        plot(result, picture)
+    write_whole(folder / PROFILE, result.model_dump_json(indent=2) + "\n")
     return result
 
 
@@ -181,12 +182,3 @@ def _text_ids(checkpoint: Checkpoint, text: str | Path | None, tokens: int, trus
     if len(ids) < tokens:
         notice(f"Note: the text has only {len(ids):,} tokens. Give a longer one with --text to measure more.")
     return ids
-
-
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        write(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

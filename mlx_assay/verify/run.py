@@ -8,6 +8,7 @@ from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.source import open_source
+from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.part_file import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
@@ -88,16 +89,6 @@ def write_report(report: Report, destination: Path) -> None:
 
     write_whole(destination / PAGE, render(report))
     write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
-
-
-def write_whole(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def destination_for(folder: Checkpoint, output: str | Path | None) -> Path:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.calibration.rounding import Rounded
 from mlx_assay.quantize.calibration.target import Target
@@ -18,12 +19,9 @@ class Workspace:
         self.folder, self._device = folder, device
 
     def save(self, name: str, value: Any) -> None:
-        """The file is whole or absent."""
-        unfinished = self.folder / f"{name}.unfinished"
         # Through a Python file, a full disk is an OSError.
-        with unfinished.open("wb") as file:
+        with written_whole(self.folder / f"{name}.pt") as unfinished, unfinished.open("wb") as file:
             torch.save(value, file)
-        unfinished.replace(self.folder / f"{name}.pt")
 
     def load(self, name: str) -> Any:
         """None if nothing was saved under this name."""

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
+from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.files import current, older, origin
 from mlx_assay.quantize.kv.files.fit import OWN_LAYOUT
@@ -77,15 +78,11 @@ def write_file(path: Path, file: PromptFile) -> None:
     prefix = current.USER if current.recognizes(flat.metadata) else older.USER
     metadata = flat.metadata | {prefix + key: value for key, value in own.items()}
     check_writable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.safetensors")
     try:
-        mx.save_safetensors(str(partial), flat.tensors | file.swift_state, metadata)
-        partial.replace(path)
+        with written_whole(path) as partial, partial.open("wb") as stream:
+            mx.save_safetensors(stream, flat.tensors | file.swift_state, metadata)
     except RuntimeError as error:
         raise InputError(f"Cannot write {path}: {error}. Check the folder and its free space.") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def check_writable(path: Path) -> None:
