@@ -8,8 +8,9 @@ from mlx_assay.adapters.mlx_layout import in_mlx_layout
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter
 from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS
+from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.options import Options
-from mlx_assay.convert.record import read_record, write_json
+from mlx_assay.convert.record import read_record
 from mlx_assay.convert.sources import open_weights
 from mlx_assay.convert.staging import staged
 from mlx_assay.errors import InputError

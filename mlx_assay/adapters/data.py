@@ -1,13 +1,12 @@
 """Training examples from text or JSONL, and the batches of each step."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_assay.checkpoint.text import read_text
+from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, Config, json_lines, read_text
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 
@@ -32,28 +31,19 @@ class Encoder(NamedTuple):
             raise InputError(f"{path} is empty. Give a text or JSONL file.")
         if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
             raise InputError(f"{path} is a table, and only text and JSONL are read. {_FORMS}")
-        if path.suffix.lower() not in (".jsonl", ".json", ".ndjson") and not text.lstrip().startswith('{"'):
+        if path.suffix.lower() not in JSON_LINES_SUFFIXES and not text.lstrip().startswith('{"'):
             return list(self._windows(text))
         examples, cut = [], []
-        # str.splitlines would also split at U+2028, which JSON allows inside a string.
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                for example in self._examples(line, f"{path}, line {number}"):
-                    if len(example.ids) > self.max_length:
-                        cut.append(number)
-                    examples.append(example._replace(ids=example.ids[: self.max_length]))
+        for number, row in json_lines(text, path, _FORMS):
+            for example in self._examples(row, f"Line {number} of {path}"):
+                if len(example.ids) > self.max_length:
+                    cut.append(number)
+                examples.append(example._replace(ids=example.ids[: self.max_length]))
         if cut:
             notice(f"Note: {len(cut)} chats in {path} are cut at {self.max_length} tokens (line {cut[0]}).")
         return examples
 
-    def _examples(self, line: str, where: str) -> list[Example]:
-        try:
-            row = json.loads(line)
-            # Half of a surrogate pair is valid JSON, and crashes the tokenizer.
-            json.dumps(row, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else "it cannot be decoded"
-            raise InputError(f"{where} is not valid JSON ({reason}). {_FORMS}") from None
+    def _examples(self, row: Config, where: str) -> list[Example]:
         match row:
             case {"messages": [_, *_] as messages}:
                 return [self._chat(messages, row.get("tools"), where)]

@@ -3,9 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from mlx_assay.checkpoint.text import read_json
-from mlx_assay.convert.record import write_json
-from mlx_assay.errors import InputError
+from mlx_assay.checkpoint.text import check_format, read_json, write_json
 
 HISTORY = "training.json"
 PLOT = "loss.png"
@@ -38,9 +36,9 @@ class History:
 
 
 def read_history(path: Path) -> History | None:
-    match read_json(path) if path.is_file() else None:
-        case {"format": int(newer)} if newer > FORMAT:
-            raise InputError(f"{path} comes from a newer mlx-assay. Upgrade to open it.")
+    values = read_json(path) if path.is_file() else {}
+    check_format(values.get("format"), FORMAT, path)
+    match values:
         case {"fingerprint": str(fingerprint), "training": list(training), "validation": list(validation)}:
             return History(fingerprint, training, validation)
     return None

@@ -14,8 +14,7 @@ from mlx_assay.adapters.peft_layout import write_peft
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, with_adapter
 from mlx_assay.checkpoint.lora.files import PEFT_WEIGHTS
-from mlx_assay.checkpoint.text import read_json
-from mlx_assay.convert.record import write_json
+from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.errors import InputError
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.models.reference.streamed import open_reference

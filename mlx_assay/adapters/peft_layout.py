@@ -13,7 +13,7 @@ from mlx_assay.adapters.mlx_layout import MERGE_INSTEAD
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter
 from mlx_assay.checkpoint.lora.files import PEFT_PREFIX, PEFT_WEIGHTS, Update, is_token_embedding
 from mlx_assay.checkpoint.lora.places import HEAD, Places
-from mlx_assay.convert.record import write_json
+from mlx_assay.checkpoint.text import write_json
 from mlx_assay.errors import InputError
 
 

@@ -3,7 +3,6 @@
 The loop is ours because mlx-lm's saves neither the optimizer nor the place in the data, and so cannot resume.
 """
 
-import hashlib
 import json
 import math
 import time
@@ -24,7 +23,7 @@ from mlx_assay.adapters.history import HISTORY, History, read_history
 from mlx_assay.adapters.mlx_layout import mlx_config
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
-from mlx_assay.convert.record import write_json
+from mlx_assay.checkpoint.text import json_sha256, write_json
 from mlx_assay.convert.staging import staged
 from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
@@ -74,7 +73,7 @@ def train_adapter(
     encoder = Encoder(load_tokenizer(checkpoint.folder()), settings.max_length, settings.mask_prompt)
     examples, held_out = read_splits(data, validation, encoder)
     facts = [__version__, checkpoint.fingerprint(), asdict(settings), examples, held_out]
-    fingerprint = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    fingerprint = json_sha256(facts)
     if (done := read_history(output / HISTORY)) and done.fingerprint == fingerprint:
         notice(f"{output} is up to date")
         return done

@@ -1,8 +1,6 @@
 """Open a source as a config and lazy tensors."""
 
 import codecs
-import hashlib
-import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +13,7 @@ from mlx_assay.checkpoint.shards import read_shards, refuse_gguf
 from mlx_assay.checkpoint.sizes import check_sizes
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.checkpoint.tensor import LazyTensor
-from mlx_assay.checkpoint.text import Config, read_json
+from mlx_assay.checkpoint.text import Config, json_sha256, read_json
 from mlx_assay.errors import InputError
 
 CONFIG = "config.json"
@@ -42,6 +40,12 @@ class Checkpoint:
     def companions(self) -> list[str]:
         """The files that travel with a model: tokenizer, templates, processor settings and licence."""
         return companion_names(self.source)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(
+            name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in self.companions
+        )
 
     def folder(self) -> Path:
         """A local folder with the config and the companions, for tokenizers. It may lack the weights."""
@@ -70,7 +74,7 @@ class Checkpoint:
         """A hash that changes with any file that conversion reads. It reads none of them."""
         names = sorted({CONFIG, *self.companions, *self.shard_of.values()})
         versions = [self.source.id, *((name, self.source.version(name)) for name in names)]
-        return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
+        return json_sha256(versions)
 
 
 def open_checkpoint(source: str | Path | Source, revision: str | None = None) -> Checkpoint:

@@ -1,6 +1,9 @@
-"""Text and JSON files as people save them."""
+"""Text and JSON: files as people save them, and our own."""
 
+import hashlib
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ MAX_JSON_DEPTH = 64
 # 100 MB of empty lists would take gigabytes once parsed.
 MAX_JSON_VALUES = 10_000_000
 LFS_POINTER = "version https://git-lfs"
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_text(path: Path) -> str:
@@ -30,8 +35,7 @@ def read_text(path: Path) -> str:
     raise InputError(f"{path} is past the limit of 100 MB. Check that it is the right file.")
 
 
-def parse_object(text: str, name: str) -> Config:
-    advice = "Mend it or download it again."
+def parse_object(text: str, name: str, advice: str = "Mend it or download it again.") -> Config:
     if text.startswith(LFS_POINTER):
         raise InputError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its folder.")
     if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
@@ -56,3 +60,29 @@ def parse_object(text: str, name: str) -> Config:
 
 def read_json(path: Path) -> Config:
     return parse_object(read_text(path), str(path))
+
+
+def json_lines(text: str, path: Path, advice: str) -> Iterator[tuple[int, Config]]:
+    """The number and the object of each line that is not blank."""
+    # `splitlines` would also cut at separators that JSON allows inside a string.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            record = parse_object(line, f"Line {number} of {path}", advice)
+            # This is valid JSON, and crashes a tokenizer.
+            if _SURROGATE.search(json.dumps(record, ensure_ascii=False)):
+                raise InputError(f"Line {number} of {path} escapes half of a character. Mend or remove it.")
+            yield number, record
+
+
+def check_format(version: Any, known: int, name: object) -> None:
+    """Refuse a file of ours whose `format` is later than this release's."""
+    if isinstance(version, int) and version > known:
+        raise InputError(f"{name} comes from a newer mlx-assay. Upgrade to open it.")
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
+
+
+def json_sha256(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlx_assay.checkpoint.config import with_setting
 from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.errors import InputError
@@ -38,9 +39,7 @@ def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
         checkpoint = replace(
             checkpoint, shard_of={**checkpoint.shard_of, embedding: checkpoint.shard_of[head]}
         )
-    config = checkpoint.config | {TIE: is_tied}
-    if isinstance(text := config.get("text_config"), dict):
-        config["text_config"] = text | {TIE: is_tied}
+    config = with_setting(checkpoint.config, TIE, is_tied)
     return replace(checkpoint, config=config, tensors=tensors, notes=notes)
 
 

@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.measurements import require_text_model
 from mlx_assay.errors import InputError
@@ -48,7 +49,7 @@ def text_windows(job: Job) -> list[list[int]]:
     require_text_model(job)
     passages = read_passages(job.options.calibration)
     tokenizer = load_tokenizer(job.checkpoint.folder(), trust_remote_code=job.options.trust_remote_code)
-    config = job.checkpoint.config | (job.checkpoint.config.get("text_config") or {})
+    config = text_section(job.checkpoint.config)
     positions = config.get("max_position_embeddings") or config.get("n_positions") or WINDOW
     windows = token_windows(passages, tokenizer, positions)
     if max(map(max, windows)) >= config.get("vocab_size", math.inf):

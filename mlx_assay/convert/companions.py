@@ -7,8 +7,8 @@ from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.companions import check_companion, has_harmful_bom
+from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.plan import Plan
-from mlx_assay.convert.record import write_json
 
 _GENERATION = "generation_config.json"
 _EOS = "eos_token_id"

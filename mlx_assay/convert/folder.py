@@ -8,10 +8,11 @@ from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.recipe_file import write_recipe
-from mlx_assay.convert.record import Record, file_sha256, read_record, write_json
+from mlx_assay.convert.record import SENSITIVITY, Record, file_sha256, read_record
 from mlx_assay.convert.shards import lay_out
 from mlx_assay.convert.shares import steps_by_source_file
 from mlx_assay.convert.staging import Stage, clear_leftovers, joined_stage, staged
@@ -20,8 +21,6 @@ from mlx_assay.distributed.facts import checkpoint_facts, short_hash
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.errors import InputError
 from mlx_assay.progress import format_bytes, notice
-
-SENSITIVITY = "sensitivity.json"
 
 
 def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool = False) -> Record:

@@ -1,7 +1,5 @@
 """A conversion that is planned and checked, and of which nothing is written yet."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import mlx.nn as nn
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.source import Source
-from mlx_assay.checkpoint.text import read_text
+from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan
 from mlx_assay.convert.planner import make_plan, with_quantization_config
@@ -36,7 +34,7 @@ class Job:
         calibration = self.options.calibration and read_text(Path(self.options.calibration))
         options = asdict(self.options) | {"calibration": calibration, "max_size": self.options.max_bytes}
         facts = [__version__, self.checkpoint.fingerprint(), options, self.plan.config]
-        return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()
+        return json_sha256(facts)
 
 
 def plan_job(source: str | Path | Source, revision: str | None, options: Options) -> Job:

@@ -1,7 +1,5 @@
 """Each weight's sensitivity, measured once for a source and a text, and kept in the user's cache."""
 
-import hashlib
-import json
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from mlx_assay import __version__
-from mlx_assay.checkpoint.text import read_text
+from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.job import Job
 from mlx_assay.disk import cache_folder, write_whole
 from mlx_assay.errors import InputError
@@ -50,7 +48,7 @@ def measurements_for(job: Job) -> Measurements:
 def _cache_path(job: Job) -> Path:
     text = job.options.calibration and read_text(Path(job.options.calibration).expanduser())
     facts = [__version__, job.checkpoint.fingerprint(), text]
-    return cache_folder("sensitivity") / f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}.json"
+    return cache_folder("sensitivity") / f"{json_sha256(facts)}.json"
 
 
 def _measure(job: Job) -> Measurements:

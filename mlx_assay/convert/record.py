@@ -1,25 +1,21 @@
 """`conversion.json`: where a folder came from, and what was written into it."""
 
 import hashlib
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.checkpoint.text import read_json
+from mlx_assay.checkpoint.text import check_format, read_json, write_json
 from mlx_assay.errors import InputError
 
 RECORD = "conversion.json"
+SENSITIVITY = "sensitivity.json"
 FORMAT = 1
 
 
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, default=str) + "\n", encoding="utf-8")
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,9 @@ def read_record(folder: Path) -> Record | None:
     path = folder / RECORD
     if not path.is_file():
         return None
-    match read_json(path):
-        case {"format": int(newer)} if newer > FORMAT:
-            raise InputError(f"{path} comes from a newer mlx-assay. Upgrade to open it.")
+    values = read_json(path)
+    check_format(values.get("format"), FORMAT, path)
+    match values:
         case {
             "source": str(source),
             "revision": str() | None as revision,

@@ -1,7 +1,5 @@
 """Cut a folder into parts, one for each machine of a pipeline."""
 
-import hashlib
-import json
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +8,11 @@ from pathlib import Path
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint, LazyTensor, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
-from mlx_assay.checkpoint.text import read_json
+from mlx_assay.checkpoint.text import json_sha256, read_json, write_json
 from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.options import parse_size
 from mlx_assay.convert.plan import Plan, PlannedTensor
-from mlx_assay.convert.record import RECORD, write_json
+from mlx_assay.convert.record import RECORD
 from mlx_assay.convert.staging import Stage, staged
 from mlx_assay.convert.weight_files import write_weight_files
 from mlx_assay.distributed.balance import MAX_PARTS, balanced_ranges
@@ -66,7 +64,7 @@ def split(
 
     output, facts, written = Path(output).expanduser(), checkpoint_facts(checkpoint), []
     job = [__version__, checkpoint.fingerprint(), [held.layers.stop for held in ranges]]
-    with staged(output, hashlib.sha256(json.dumps(job).encode()).hexdigest()) as stage:
+    with staged(output, json_sha256(job)) as stage:
         small_files = sum(checkpoint.source.files[name] for name in companions)
         stage.require_space(sum(plan.nbytes + small_files for plan in plans))
         for number, (held, plan) in enumerate(zip(ranges, plans, strict=True), 1):

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.shards import lay_out
 
@@ -40,7 +41,7 @@ def summarize(job: Job) -> dict[str, Any]:
 
 def _cache_values_per_token(config: Config) -> int:
     """An upper bound where some layers are recurrent or have a window, and 0 with no attention at all."""
-    text = config.get("text_config") or config
+    text = text_section(config)
 
     def size(*keys: str) -> int:
         return next((text[key] for key in keys if isinstance(text.get(key), int)), 0)

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.reader import INDEX
+from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.encode import Piece
 from mlx_assay.convert.plan import Plan
-from mlx_assay.convert.record import file_sha256, write_json
+from mlx_assay.convert.record import file_sha256
 from mlx_assay.convert.shards import Shard, lay_out, shard_index
 from mlx_assay.convert.shares import Step, share_of, whole
 from mlx_assay.convert.staging import Stage

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 import mlx.core as mx
 
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.errors import InputError
 from mlx_assay.generate.runner import Runner
 from mlx_assay.models.decoder_config import CONTEXT_LIMIT
@@ -57,8 +58,7 @@ def image_prompt(runner: Runner, text: str, images: Sequence[str]) -> Prompt:
 
 def room_for_reply(runner: Runner, prompt_tokens: int, max_tokens: int) -> int:
     """A capped folder is wrong past its limit, so it stops there. Any other is only untrained there."""
-    config = runner.checkpoint.config
-    config = config | (config.get("text_config") or {})
+    config = text_section(runner.checkpoint.config)
     if limit := config.get(CONTEXT_LIMIT):
         if prompt_tokens >= limit:
             raise InputError(

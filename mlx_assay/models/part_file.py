@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.text import check_format
 from mlx_assay.errors import InputError
 
 PART_FILE = "part.json"
@@ -33,10 +34,9 @@ def read_part_file(checkpoint: Checkpoint) -> PartFile | None:
     """None for a whole model."""
     if PART_FILE not in checkpoint.source.files:
         return None
-    where = f"{checkpoint.source.id}/{PART_FILE}"
-    match checkpoint.json(PART_FILE):
-        case {"format": int(newer)} if newer > FORMAT:
-            raise InputError(f"{where} comes from a newer mlx-assay. Upgrade to open it.")
+    where, values = f"{checkpoint.source.id}/{PART_FILE}", checkpoint.json(PART_FILE)
+    check_format(values.get("format"), FORMAT, where)
+    match values:
         case {
             "part": int(part),
             "parts": int(parts),

@@ -15,13 +15,13 @@ from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.text import read_json, read_text
 from mlx_assay.convert.recipe_file import RECIPE
-from mlx_assay.convert.record import RECORD, read_record
+from mlx_assay.convert.record import RECORD, SENSITIVITY, read_record
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.publish.privacy import LocalPaths, without_noted_paths
 from mlx_assay.publish.upload import File
 from mlx_assay.quantize.kv import setting as kv
 from mlx_assay.verify.page import render
-from mlx_assay.verify.report import PAGE, REPORT, SENSITIVITY, Origin, Report
+from mlx_assay.verify.report import PAGE, REPORT, Origin, Report
 
 PLOT = "parity.png"
 LICENCE = re.compile(r"(licen[cs]e|copying).*", re.IGNORECASE)

@@ -10,7 +10,7 @@ from typing import Any
 
 import pydantic
 
-from mlx_assay.checkpoint.text import read_text
+from mlx_assay.checkpoint.text import check_format, read_text
 from mlx_assay.convert.options import parse_size
 from mlx_assay.convert.recipe_file import RECIPE, RECIPE_FORMAT
 from mlx_assay.errors import InputError
@@ -91,8 +91,7 @@ def _parse(path: Path) -> dict[str, Any]:
             'Text and sizes go in straight quotes, as in max_size = "2 GB"; true and false are in lower case.'
         ) from None
     version = next((value for key, value in table.items() if key.lower() == "format"), RECIPE_FORMAT)
-    if isinstance(version, int) and version > RECIPE_FORMAT:
-        raise InputError(f"{path} has format {version}, from a newer mlx-assay. Upgrade to run it.")
+    check_format(version, RECIPE_FORMAT, path)
     return table
 
 

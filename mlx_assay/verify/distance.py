@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.verify.expected import Arrays
-from mlx_assay.verify.lengths import text_section
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.runner import Outputs
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_assay import __version__
+from mlx_assay.convert.record import SENSITIVITY
 from mlx_assay.errors import InputError
 from mlx_assay.verify.arithmetic import check_arithmetic, run_fault
 from mlx_assay.verify.audit import Match, audit, is_calibrated
@@ -22,7 +23,6 @@ from mlx_assay.verify.kv_loss import kv_loss
 from mlx_assay.verify.loss import summarize
 from mlx_assay.verify.measure import Measurements
 from mlx_assay.verify.report import (
-    SENSITIVITY,
     Check,
     Conversion,
     Divergence,

@@ -1,7 +1,5 @@
 """PyTorch's results, kept on disk by source and probe, so that a second folder costs no second pass."""
 
-import hashlib
-import json
 import os
 import shutil
 import tempfile
@@ -16,6 +14,7 @@ import numpy as np
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.disk import cache_folder
 from mlx_assay.errors import InputError
 from mlx_assay.verify.probes import Probe
@@ -84,8 +83,7 @@ class Expected:
         return [Arrays(entry) for entry in entries]
 
     def _entry(self, request: Request) -> Path:
-        key = json.dumps([*self._key, request.probe.digest(), *request[1:]])
-        return self._root / hashlib.sha256(key.encode()).hexdigest()[:32]
+        return self._root / json_sha256([*self._key, request.probe.digest(), *request[1:]])[:32]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 from pydantic import BaseModel
 
-from mlx_assay.checkpoint.text import read_json
+from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.errors import InputError
 from mlx_assay.progress import format_bytes
 from mlx_assay.quantize.kv.setting import FORMAT, PROFILE, Setting
@@ -84,9 +84,10 @@ def read_profile(folder: str | Path) -> Profile | None:
     """None if the folder has none, or only a setting that someone wrote."""
     path = Path(folder).expanduser() / PROFILE
     content = read_json(path) if path.is_file() else {}
+    check_format(content.get("format"), FORMAT, path)
     if not content.keys() - {"format", "setting"}:
         return None
     try:
         return Profile.model_validate(content)
     except pydantic.ValidationError:
-        raise InputError(f"{path} is damaged, or too new. Run `mlx-assay kv profile` again.") from None
+        raise InputError(f"{path} is damaged. Run `mlx-assay kv profile` again.") from None

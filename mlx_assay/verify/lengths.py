@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.models.decoder_config import CONTEXT_LIMIT
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.report import Check
@@ -19,10 +20,6 @@ _CONTEXT_KEYS = (CONTEXT_LIMIT, "max_position_embeddings", "n_positions", "max_s
 class Limit(NamedTuple):
     tokens: int
     name: str
-
-
-def text_section(config: Config) -> Config:
-    return config | config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def context_length(config: Config) -> int:

@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.progress import progress
 from mlx_assay.verify import behaviour
 from mlx_assay.verify.distance import Gap, gap, token_errors
 from mlx_assay.verify.expected import Arrays
 from mlx_assay.verify.fault import Fault
 from mlx_assay.verify.layerwise import Watch
-from mlx_assay.verify.lengths import limits, rope_scaling, text_section
+from mlx_assay.verify.lengths import limits, rope_scaling
 from mlx_assay.verify.loss import Scores, score
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.report import Check, Greedy, LayerError

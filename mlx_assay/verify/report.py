@@ -9,15 +9,14 @@ from pydantic import BaseModel, ValidationError
 
 from mlx_assay.checkpoint.companions import companion_names
 from mlx_assay.checkpoint.source import FolderSource, Source
-from mlx_assay.checkpoint.text import read_json
-from mlx_assay.convert.record import RECORD, file_sha256
+from mlx_assay.checkpoint.text import check_format, read_json
+from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.setting import PROFILE
 from mlx_assay.verify.kv_loss import KVLoss
 
 REPORT = "parity.json"
 PAGE = "parity.html"
-SENSITIVITY = "sensitivity.json"
 FORMAT = 1
 DEFAULT_MAX_KL = 0.75
 _HUB_CACHE_FOLDER = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
@@ -185,8 +184,7 @@ def read_report(folder: Path) -> Report | None:
     if not path.is_file():
         return None
     values = read_json(path)
-    if isinstance(values.get("format"), int) and values["format"] > FORMAT:
-        raise InputError(f"{path} comes from a newer mlx-assay. Upgrade to open it.")
+    check_format(values.get("format"), FORMAT, path)
     try:
         return Report.model_validate(values)
     except ValidationError:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.errors import InputError
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.verify import probes
 from mlx_assay.verify.expected import Arrays, Expected, Request
-from mlx_assay.verify.lengths import context_length, length_probes, text_section
+from mlx_assay.verify.lengths import context_length, length_probes
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.report import Check
 from mlx_assay.verify.subject import Subject
@@ -57,12 +58,9 @@ def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
         raise InputError("This model takes no images. Leave out --image.")
     if ask.text and not predicts:
         raise InputError("This model predicts no text. Leave out --text.")
-    has_tokenizer = any(
-        name.startswith(("tokenizer", "vocab")) or name.endswith(".model") for name in source.companions
-    )
-    tokenizer = (
-        load_tokenizer(source.folder(), trust_remote_code=ask.trust_remote_code) if has_tokenizer else None
-    )
+    tokenizer = None
+    if source.has_tokenizer:
+        tokenizer = load_tokenizer(source.folder(), trust_remote_code=ask.trust_remote_code)
 
     windows: list[Probe] = []
     exact: list[Probe] = []

@@ -103,8 +103,8 @@ def test_a_bad_setting_is_refused(floats, chats, tmp_path, flags):
     ("line", "message"),
     [
         ('{"text": "open', "not valid JSON"),
-        ('{"text": "\\ud800"}', "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
+        ('{"text": "\\ud800"}', "half of a character"),
+        ("[" * 100_000, "nested past the limit"),
         ('{"txt": "a"}', "no text"),
         ('{"text": 3}', "no text"),
         ('{"messages": []}', "no text"),
@@ -117,7 +117,7 @@ def test_a_bad_setting_is_refused(floats, chats, tmp_path, flags):
 )
 def test_a_bad_line_is_named(encoder, tmp_path, line, message):
     (tmp_path / "data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
-    with pytest.raises(InputError, match=f"line 3.*{message}"):
+    with pytest.raises(InputError, match=f"Line 3 of .*{message}"):
         encoder._replace(mask_prompt=True).read(tmp_path / "data.jsonl")
 
 

@@ -1,7 +1,5 @@
 """A checkpoint whose tensors have an adapter folded in as they are read."""
 
-import hashlib
-import json
 import math
 import re
 import tempfile
@@ -11,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from mlx_assay.checkpoint.config import with_setting
 from mlx_assay.checkpoint.lora.files import Adapter, Update, is_token_embedding, open_adapter
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
-from mlx_assay.checkpoint.text import Config
+from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.errors import InputError
 
 # transformers stores these families' projections as `[inputs, outputs]`.
@@ -36,7 +35,7 @@ def with_adapter(
     Changed tensors are rounded once, to `dtype` or else to their own.
     """
     adapter = adapter if isinstance(adapter, Adapter) else open_adapter(adapter)
-    tensors, config = dict(checkpoint.tensors), dict(checkpoint.config)
+    tensors, config = dict(checkpoint.tensors), checkpoint.config
     # mlx-lm's update of a tied embedding reaches the head too, and PEFT's does not.
     tied = _tied_embedding(checkpoint) if adapter.layout == "peft" else None
     if tied:
@@ -55,14 +54,14 @@ def with_adapter(
         del tensors[HEAD]
         patches.pop(HEAD, None)
     elif tied:
-        _set(config, "tie_word_embeddings", False)
+        config = with_setting(config, "tie_word_embeddings", False)
     for name, held in patches.items():
         flipped = _flips(checkpoint, name.removesuffix(".weight"))
         tensors[name] = _merged(tensors[name], held, flipped, dtype or tensors[name].dtype)
     for name, tensor in checkpoint.tensors.items():
         if name in tensors and tensors[name].shape != tensor.shape:
             _require_one_vocabulary(tensors, name)
-            _set(config, "vocab_size", tensors[name].shape[0])
+            config = with_setting(config, "vocab_size", tensors[name].shape[0])
     source = AdaptedSource(checkpoint.source, adapter.source)
     return replace(checkpoint, source=source, config=config, tensors=tensors)
 
@@ -90,12 +89,6 @@ def _tied_embedding(checkpoint: Checkpoint) -> str | None:
 def _flips(checkpoint: Checkpoint, module: str) -> bool:
     is_conv1d = checkpoint.config.get("model_type") in CONV1D_FAMILIES and not checkpoint.is_mlx
     return is_conv1d and module.rpartition(".")[2].startswith("c_")
-
-
-def _set(config: Config, key: str, value: object) -> None:
-    if isinstance(text := config.get("text_config"), dict):
-        config["text_config"] = text | {key: value}
-    config[key] = value
 
 
 def _replace_tensors(
@@ -167,8 +160,7 @@ class AdaptedSource:
             self._holders |= {name: adapter for name in adapter.files if _TOKENIZER_FILE.fullmatch(name)}
         self.files = {name: holder.files[name] for name, holder in self._holders.items()}
         read = [name for name in adapter.files if name.startswith("adapter")]
-        versions = json.dumps([adapter.id, *map(adapter.version, read)])
-        self._adapter_version = hashlib.sha256(versions.encode()).hexdigest()
+        self._adapter_version = json_sha256([adapter.id, *map(adapter.version, read)])
         # Tokenizers are loaded from one folder, so the two sources' files are linked into one.
         self._links = tempfile.TemporaryDirectory(prefix="mlx-assay-adapter-")
 

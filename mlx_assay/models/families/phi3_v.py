@@ -193,11 +193,11 @@ def reference(checkpoint: Checkpoint) -> Any:
 def image_inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[str, np.ndarray]:
     from mlx_assay.models.load import load_tokenizer
     from mlx_assay.models.vision.hd_tiles import Tiler, tiled_inputs, with_image_tags
-    from mlx_assay.models.vision.settings import has_tokenizer, image_settings
+    from mlx_assay.models.vision.settings import image_settings
 
     tiler = Tiler.of(_measured_tower(checkpoint), image_settings(checkpoint))
     prompt = with_image_tags(text, len(images))
-    if not has_tokenizer(checkpoint):
+    if not checkpoint.has_tokenizer:
         # Bytes mean nothing to the model, but they serve to compare two runs of it.
         vocabulary = checkpoint.config["vocab_size"]
         return tiled_inputs(tiler, prompt, images, lambda part: [byte % vocabulary for byte in part.encode()])

@@ -8,7 +8,7 @@ from transformers import CLIPImageProcessorPil
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.load import load_tokenizer
-from mlx_assay.models.vision.settings import has_tokenizer, image_settings, within_ratio
+from mlx_assay.models.vision.settings import image_settings, within_ratio
 
 
 def clip_inputs(
@@ -27,7 +27,7 @@ def clip_inputs(
 def _caption_ids(checkpoint: Checkpoint, config: Config, text: str) -> np.ndarray:
     """`[captions, tokens]`. The text tower is causal, so what pads a caption after its end is never seen."""
     captions, limit = text.strip().splitlines() or [""], config["max_position_embeddings"]
-    if has_tokenizer(checkpoint):
+    if checkpoint.has_tokenizer:
         rows = load_tokenizer(checkpoint.folder())(captions, truncation=True, max_length=limit)["input_ids"]
     else:
         # Bytes mean nothing to the model, but they serve to compare two runs of it.

@@ -16,10 +16,6 @@ def image_settings(checkpoint: Checkpoint) -> Config:
     return nested if isinstance(nested, dict) else checkpoint.json("preprocessor_config.json")
 
 
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    return any(name.startswith(("tokenizer", "vocab")) for name in checkpoint.source.files)
-
-
 def within_ratio(images: Sequence[Image.Image]) -> list[Image.Image]:
     """transformers' processors scale up the short side first, which for a thin strip takes gigabytes."""
     for image in images:

@@ -1,8 +1,6 @@
 """Calibration text, from a user's file or from the project's own set, as windows of tokens."""
 
-import json
 import random
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -11,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from mlx_assay.checkpoint.text import parse_object, read_text
+from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, json_lines, read_text
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 
@@ -21,7 +19,6 @@ MAX_TOKENS = 131072
 _DEFAULT_TEXTS = Path(__file__).parent / "texts"
 # Long text is cut up, so that a sample can come from all of it and only that sample is tokenized.
 _PASSAGE_CHARACTERS = 4000
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _FIXED_DAY = datetime(2025, 1, 1)
 
 Chat = list[dict[str, Any]]
@@ -36,7 +33,7 @@ def read_passages(path: str | Path | None) -> list[Passage]:
     text = read_text(path)
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    is_jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    is_jsonl = path.suffix.lower() in JSON_LINES_SUFFIXES
     passages: list[Passage] = []
     for document in _records(text, path) if is_jsonl else [text]:
         if not isinstance(document, str):
@@ -74,13 +71,7 @@ def token_windows(passages: list[Passage], tokenizer: Any, positions: int) -> li
 
 
 def _records(text: str, path: Path) -> Iterator[Passage]:
-    # `splitlines` would also cut at separators that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        record = parse_object(line, f"Line {number} of {path}")
-        if _SURROGATE.search(json.dumps(record, ensure_ascii=False)):
-            raise InputError(f"Line {number} of {path} escapes half of a character. Mend or remove it.")
+    for number, record in json_lines(text, path, "Write one object a line."):
         match record:
             case {"messages": [_, *_] as messages} if all(map(_is_message, messages)):
                 yield list(messages)

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.checkpoint.text import check_format
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, DEFAULT_GROUP
 
@@ -109,8 +110,7 @@ def float_dtype(checkpoint: Checkpoint) -> str:
 
 def _stored_setting(checkpoint: Checkpoint) -> Setting:
     name, profile = f"{checkpoint.source.id}/{PROFILE}", checkpoint.json(PROFILE)
-    if isinstance(version := profile.get("format"), int) and version > FORMAT:
-        raise InputError(f"{name} comes from a newer mlx-assay. Upgrade, or give --kv-bits.")
+    check_format(profile.get("format"), FORMAT, name)
     try:
         return Setting.parse(profile.get("setting"))
     except InputError as error:

@@ -1,6 +1,6 @@
 """Prompt-cache files, in the layouts of mlx-lm 0.32, mlx-lm 0.31 and Swift, and in our own."""
 
-import os
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 from safetensors import SafetensorError, safe_open
 
+from mlx_assay.checkpoint.text import check_format
 from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.files import current, older, origin
@@ -132,9 +133,10 @@ def _checked_origin(path: Path, text: str | None, caches: list[Any]) -> Origin |
     if text is None:
         return None
     with _faults_named(path):
+        version = json.loads(text).get("format")
+    check_format(version, origin.FORMAT, path)
+    with _faults_named(path):
         found = Origin.model_validate_json(text)
-        if found.format > origin.FORMAT:
-            raise ValueError("it comes from a newer mlx-assay")
         if found.tokens != position(caches):
             return found.model_copy(update={"ids": None})
         require(found.sha256 == origin.checksum(caches), "its tensors have changed since it was written")

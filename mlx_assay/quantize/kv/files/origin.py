@@ -8,6 +8,7 @@ from typing import Any
 import pydantic
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.config import text_section
 from mlx_assay.models.arrays import to_numpy
 from mlx_assay.quantize.kv.files.tidy import arrays_of, leaves
 
@@ -30,7 +31,7 @@ class Origin(pydantic.BaseModel):
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """From RoPE and a sample of every tensor: a copy matches, and a fine-tune does not."""
-    config = checkpoint.config | (checkpoint.config.get("text_config") or {})
+    config = text_section(checkpoint.config)
     rope = {key: value for key, value in config.items() if key.startswith("rope_")}
     digest = hashlib.sha256(json.dumps(rope, sort_keys=True).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
