@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mlx_assay.convert.across import prepared
+from mlx_assay.convert.adapter_kept import check_adapter_kept
 from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
-from mlx_assay.progress import notice
 
 __all__ = ["Conversion", "convert"]
 
@@ -39,8 +39,11 @@ def convert(
     folder, settings = Path(output).expanduser(), Options(**options)
     with prepared(source, revision, settings, stream=stream) as (opened, pinned, ranks):
         job = plan_job(opened, pinned, settings)
-        for note in job.plan.notes if ranks.leads else ():
-            notice(f"Note: {note}")
+        if ranks.leads:
+            job.announce_notes()
         record = write_folder(job, folder, ranks, streamed=stream)
+    # A streamed source is gone by now.
+    if ranks.leads and not stream:
+        check_adapter_kept(job, folder)
     size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
     return Conversion(folder, size, job.plan.bits_per_weight, record.files, job.plan.notes)

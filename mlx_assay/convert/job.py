@@ -17,6 +17,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family, own_families
 from mlx_assay.models.literals import transformers_defaults
 from mlx_assay.models.mapping import MappedTensor
+from mlx_assay.progress import notice
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Job:
         options = asdict(self.options) | {"calibration": calibration, "max_size": self.options.max_bytes}
         facts = [__version__, self.checkpoint.fingerprint(), options, self.plan.config]
         return json_sha256(facts)
+
+    def announce_notes(self) -> None:
+        for note in self.plan.notes:
+            notice(f"Note: {note}")
 
 
 def plan_job(source: str | Path | Source, revision: str | None, options: Options) -> Job:

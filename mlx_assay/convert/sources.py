@@ -31,8 +31,10 @@ class SourceModel(NamedTuple):
     weights: dict[str, MappedTensor]
 
 
-def float_source(source: str | Path | Source, revision: str | None, options: Options) -> Checkpoint:
-    """The source as the options make it: floats under its own names, with any adapter merged in."""
+def float_source(
+    source: str | Path | Source, revision: str | None, options: Options, *, merges: bool = True
+) -> Checkpoint:
+    """The source as the options make it: floats under its own names, with any adapter if it `merges`."""
     files = open_source(source, revision) if isinstance(source, str | Path) else source
     dtype = FLOAT_DTYPES[options.dtype] if options.dtype else None
     is_adapter = ADAPTER_CONFIG in files.files and not (CONFIG in files.files and has_weights(files))
@@ -42,6 +44,8 @@ def float_source(source: str | Path | Source, revision: str | None, options: Opt
     checkpoint = _as_floats(
         _base_of(files, adapters[0].base) if is_adapter else open_checkpoint(files), options
     )
+    if not merges:
+        return checkpoint
     notes = [f"The adapter in {files.id} is merged in."] if adapters else []
     if options.adapter and not (adapters and open_source(options.adapter).id == files.id):
         adapters.append(read_adapter(open_source(options.adapter)))

@@ -9,6 +9,7 @@ from typing import Any
 import tomli_w
 
 from mlx_assay.checkpoint.text import read_text
+from mlx_assay.convert.adapter_kept import check_adapter_kept
 from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import Job, plan_job
 from mlx_assay.convert.recipe_file import RECIPE, recipe_of
@@ -28,9 +29,9 @@ _DERIVED = (RECORD, RECIPE, REPORT, PAGE, kv.PROFILE, kv.PLOT)
 
 def make_variant(source: str, revision: str | None, name: str, variant: Variant, folder: Path) -> Report:
     job = plan_job(source, revision, variant.options)
-    for note in job.plan.notes:
-        notice(f"Note: {note}")
+    job.announce_notes()
     _write_or_replace(job, folder)
+    check_adapter_kept(job, folder)
     _write_recipe(job, name, variant, folder)
     report = _report(variant, folder)
     if report.passed and variant.kv and not (folder / kv.PROFILE).is_file():

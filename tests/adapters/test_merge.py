@@ -63,6 +63,27 @@ def test_an_update_that_rounding_takes_away_gets_a_warning(quantized, tmp_path):
     assert merged["update_kept"] < 0.5 and "--dequantize" in messages
 
 
+@pytest.mark.parametrize("named_by", ["flag", "source", "recipe"])
+def test_every_way_of_merging_gives_that_warning(named_by, source, quantized, tmp_path):
+    def messages(strength):
+        adapter, output = tmp_path / f"lora-{strength}", tmp_path / f"out-{strength}"
+        made.save_peft(adapter, source, lora_alpha=strength)
+        settings = json.loads((config := adapter / "adapter_config.json").read_text())
+        config.write_text(json.dumps(settings | {"base_model_name_or_path": str(quantized)}))
+        (recipe := tmp_path / "r.toml").write_text(
+            f'source = "{quantized}"\n[variants.a]\nadapter = "{adapter}"'
+        )
+        command = {
+            "flag": ["convert", quantized, "--adapter", adapter, "--no-verify"],
+            "source": ["convert", adapter, "--no-verify"],
+            "recipe": ["run", recipe],
+        }
+        return tiny.run(*command[named_by], "-o", output).stderr
+
+    assert "rounding kept only" in messages(0.01)
+    assert "rounding kept only" not in messages(64)
+
+
 def test_a_peft_adapter_merges_into_mlxs_stacked_experts(tmp_path):
     base = tiny.save_model(tmp_path / "base", "mixtral", num_local_experts=4, intermediate_size=64)
     expected = made.save_peft(tmp_path / "lora", base, target_modules="all-linear")
