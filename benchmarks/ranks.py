@@ -44,13 +44,14 @@ def one_rank(folder: str, parallel: str, logits_file: str) -> None:
     defer_mlx_lm_imports()
     import mlx.core as mx
 
+    from mlx_assay.distributed.parts import open_own
     from mlx_assay.distributed.ranks import launched
     from mlx_assay.distributed.share import load_share, weight_bytes
     from mlx_assay.models.cpu_layers import tune_for_device
 
     with launched("benchmark") as ranks:
         before = resident()
-        model = load_share(folder, ranks, parallel)
+        model = load_share(open_own(folder, ranks), ranks, parallel)
         figures = {
             "share": weight_bytes(model),
             "mlx": mx.get_active_memory(),

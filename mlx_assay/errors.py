@@ -9,5 +9,13 @@ class DownloadFailed(InputError):
     """Trying again may work, so unfinished work is kept."""
 
 
+class UntrustedCode(InputError):
+    def __init__(self, model_type: object) -> None:
+        super().__init__(
+            f"Only the checkpoint's own code defines {model_type!r} for PyTorch. "
+            "Read that code, then add --trust-remote-code."
+        )
+
+
 class CheckFailed(Exception):
     """A model did not pass a check. The command exits with status 1."""

@@ -21,7 +21,7 @@ _LEAST_KEPT = 0.9
 
 
 def check_adapter_kept(job: Job, folder: Path) -> float | None:
-    """The share of an adapter's change to the weights that the job's folder holds. Too little is a warning."""
+    """The share of an adapter's change to the weights that the folder holds. Too little gets a warning."""
     source = job.checkpoint.source
     if not isinstance(source, AdaptedSource):
         return None

@@ -13,7 +13,7 @@ from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan
 from mlx_assay.convert.planner import make_plan, with_quantization_config
 from mlx_assay.convert.sources import float_source, map_checkpoint
-from mlx_assay.errors import InputError
+from mlx_assay.errors import UntrustedCode
 from mlx_assay.models.family import Family, own_families
 from mlx_assay.models.literals import transformers_defaults
 from mlx_assay.models.mapping import MappedTensor
@@ -63,7 +63,4 @@ def _require_trust(checkpoint: Checkpoint, options: Options) -> None:
     if options.trust_remote_code or checkpoint.is_mlx or "auto_map" not in checkpoint.config:
         return
     if model_type not in own_families() and not transformers_defaults(model_type):
-        raise InputError(
-            f"Only the checkpoint's own code defines {model_type!r} for PyTorch. "
-            "Read that code, then add --trust-remote-code."
-        )
+        raise UntrustedCode(model_type)

@@ -8,7 +8,7 @@ from typing import get_args
 
 from mlx_assay.convert.plan import PlannedTensor
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import Role
+from mlx_assay.models.family import Role, block_number
 from mlx_assay.quantize.width import FLOAT_MODES, Width
 
 PRESETS = {"mixed_2_6": (2, 6), "mixed_3_4": (3, 4), "mixed_3_6": (3, 6), "mixed_4_6": (4, 6)}
@@ -51,7 +51,7 @@ def parse_rule(text: str, group_size: int) -> Rule:
 def preset_bits(preset: str, module: str, layers: int) -> int:
     """More bits for the head, and for the value and down projections of the outer and every third layer."""
     low, high = PRESETS[preset]
-    layer = next((int(part) for part in module.split(".") if part.isdigit()), 0)
+    layer = block_number(module) or 0
     favoured = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
     wide = "lm_head" in module or (favoured and re.search(r"(v|v_a|v_b|down)_proj", module))
     return high if wide else low

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.nn as nn
 
-from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
 from mlx_assay.checkpoint.companions import check_companion
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, read_adapter, with_adapter
 from mlx_assay.checkpoint.reader import CONFIG
@@ -19,7 +19,7 @@ from mlx_assay.convert.options import Options
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import is_tied
 from mlx_assay.models.family import Family, family_for
-from mlx_assay.models.layouts import is_unused, lenient_sanitize
+from mlx_assay.models.layouts import is_unused, lenient_sanitize, with_interleaved_codes
 from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors, some_tensors
 
 
@@ -95,8 +95,7 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
         checkpoint.tensors, model, checkpoint.packed, lenient_sanitize(model, checkpoint.config)
     )
     check_fit(weights, model)
-    if config["model_type"] == "gpt_oss":
-        weights = {name: _with_expert_codes(name, weight, checkpoint) for name, weight in weights.items()}
+    weights = with_interleaved_codes(weights, checkpoint)
     notes = (*checkpoint.notes, *_left_out(checkpoint, config, weights))
     return SourceModel(replace(checkpoint, notes=notes), family, config, model, weights)
 
@@ -108,23 +107,6 @@ def _left_out(checkpoint: Checkpoint, config: Config, weights: dict[str, MappedT
     if "lm_head.weight" in dropped:
         raise InputError(f"mlx-lm's {config['model_type']} always ties its head, and this model has its own.")
     return [f"MLX's {config['model_type']} has no use for {some_tensors(dropped)}."] if dropped else []
-
-
-def _with_expert_codes(name: str, weight: MappedTensor, checkpoint: Checkpoint) -> MappedTensor:
-    """gpt-oss interleaves the rows of its gate and up projections, which no list of spans describes."""
-    source = weight.sources[0]
-    packed = checkpoint.packed.get(source)
-    if weight.packed or packed is None or packed.decoded is not checkpoint.tensors[source]:
-        return weight
-    step, first = 2 if source.endswith("gate_up_proj") else 1, int(name.endswith(".up_proj.weight"))
-
-    def rows_of(part: LazyTensor) -> LazyTensor:
-        shape = (*weight.shape[:-1], part.shape[-1])
-        return LazyTensor.by_rows(
-            shape, part.dtype, lambda a, b: part.read_rows(a * step, b * step)[first::step]
-        )
-
-    return replace(weight, packed=packed._replace(parts=tuple(map(rows_of, packed.parts))))
 
 
 def _base_of(adapter: Source, base: str | None) -> Checkpoint:

@@ -9,13 +9,10 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.layer_range import LayerRange, is_tied, layer_of
 
 MAX_PARTS = 256
-MAX_LAYERS = 2048
 
 
 def balanced_ranges(sizes: Mapping[str, int], depth: int, capacities: Sequence[float]) -> list[LayerRange]:
     """One range for each capacity, for tensors of these bytes. The fullest is as empty as it can be."""
-    if depth > MAX_LAYERS:
-        raise InputError(f"This model is past the limit of {MAX_LAYERS:,} layers. Check its config.json.")
     if len(capacities) > depth:
         raise InputError(
             f"The model has {depth} layers, too few for {len(capacities)} parts. Use at most {depth}."

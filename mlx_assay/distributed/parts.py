@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
@@ -25,17 +25,17 @@ def split_parts(folder: str | Path) -> list[Path]:
     )
 
 
-def own_folder(folder: str | Path, ranks: Ranks) -> str | Path:
-    """This rank's part of a folder of parts. Any other folder or Hub id is given back."""
+def open_own(folder: str | Path, ranks: Ranks) -> Checkpoint:
+    """This rank's part of a folder of parts, or else the whole folder or Hub repo."""
     if not (found := split_parts(folder)):
-        return folder
+        return open_checkpoint(folder)
     if (count := found[0].name.rpartition("-")[2]) != str(ranks.size):
         raise InputError(
             f"The model in {folder} has {count} parts. Start {count} ranks with mlx.launch, not {ranks.size}."
         )
     if (own := found[0].with_name(part_name(ranks.rank + 1, ranks.size))) not in found:
         raise InputError(f"Rank {ranks.rank} needs {own}, which its machine lacks. Copy it there.")
-    return own
+    return open_checkpoint(own)
 
 
 @contextmanager

@@ -1,17 +1,15 @@
 """Load this rank's share of a model, once the ranks agree on what they run."""
 
 from itertools import pairwise
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.distributed import tensor
 from mlx_assay.distributed.balance import balanced_ranges
 from mlx_assay.distributed.facts import checkpoint_facts, config_hash
-from mlx_assay.distributed.parts import own_folder
 from mlx_assay.distributed.pipeline import Pipeline
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
@@ -24,11 +22,10 @@ from mlx_assay.progress import format_bytes, notice
 PARALLEL = ("pipeline", "tensor")
 
 
-def agreed_checkpoint(folder: str | Path, ranks: Ranks, parallel: str) -> Checkpoint:
-    """This rank's folder or part. All ranks refuse unless theirs make up one model that they can share."""
+def require_shareable(checkpoint: Checkpoint, ranks: Ranks, parallel: str) -> None:
+    """All ranks refuse unless their folders or parts make up one model that they can share."""
     if parallel not in PARALLEL:
         raise InputError(f"--parallel cannot be {parallel}. Choose {' or '.join(PARALLEL)}.")
-    checkpoint = open_checkpoint(own_folder(folder, ranks))
     stored = read_part_file(checkpoint)
     if ranks.size > 1:
         facts = stored.model if stored else checkpoint_facts(checkpoint)
@@ -39,12 +36,11 @@ def agreed_checkpoint(folder: str | Path, ranks: Ranks, parallel: str) -> Checkp
         tensor.check_divides(checkpoint, ranks.size)
     elif ranks.size > 1:
         _own_layers(checkpoint, ranks)
-    return checkpoint
 
 
-def load_share(folder: str | Path, ranks: Ranks, parallel: str = "pipeline") -> nn.Module:
+def load_share(checkpoint: Checkpoint, ranks: Ranks, parallel: str = "pipeline") -> nn.Module:
     """A model that is called as any other, by every rank with the same ids. All get the logits."""
-    checkpoint = agreed_checkpoint(folder, ranks, parallel)
+    require_shareable(checkpoint, ranks, parallel)
     stored = read_part_file(checkpoint)
     if ranks.size == 1:
         model = lazy_part(checkpoint) if stored else lazy_model(checkpoint)

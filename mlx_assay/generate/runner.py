@@ -1,17 +1,16 @@
 """A model ready to generate: a folder, a rank's share of one, or a source converted in memory."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlx.nn as nn
 
 from mlx_assay.adapters.mlx_layout import apply_adapter
-from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.convert.in_memory import converted_model
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
-from mlx_assay.distributed.parts import own_folder
+from mlx_assay.distributed.parts import open_own
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
@@ -33,16 +32,15 @@ class Runner:
 def load_runner(folder: str, options: Options, adapter: str | None, ranks: Ranks, parallel: str) -> Runner:
     if ranks.size > 1 and (adapter or options.width):
         raise InputError("Ranks run a finished folder. Convert first, with --adapter or --bits there.")
-    own: str | Path = own_folder(folder, ranks)
-    checkpoint = open_checkpoint(own)
+    checkpoint = open_own(folder, ranks)
     family = family_for(checkpoint.config)
     if family.runtime is None:
         raise InputError(f"A {checkpoint.config['model_type']} model writes no text. Give a language model.")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=options.trust_remote_code)
     if ranks.size > 1 or (checkpoint.is_mlx and not options.width):
-        model = load_share(own, ranks, parallel=parallel)
+        model = load_share(checkpoint, ranks, parallel=parallel)
     else:
-        model = converted_model(plan_job(own, None, options))
+        model = converted_model(plan_job(checkpoint.source, None, options))
     tune_for_device(model)
     if adapter:
         apply_adapter(model, adapter)

@@ -34,6 +34,11 @@ def role_by_name(path: str) -> Role:
     return next((role for role, pattern in _ROLE_PATTERNS.items() if re.search(pattern, path)), "other")
 
 
+def block_number(path: str) -> int | None:
+    """The first number in a module's path, which counts its block in any family."""
+    return next((int(part) for part in path.split(".") if part.isdigit()), None)
+
+
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]

@@ -3,13 +3,15 @@
 import copy
 import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
+from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.models.spans import Sanitize
 
 Weights = dict[str, mx.array]
@@ -76,6 +78,29 @@ def is_unused(name: str, config: Config) -> bool:
     drafts = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
     is_draft = bool(drafts and layer and isinstance(layers, int) and int(layer[1]) >= layers)
     return is_draft or bool(_BUFFER.search(name) or re.search(r"(^|\.)mtp(_\w+)?\.", name))
+
+
+def with_interleaved_codes(weights: dict[str, MappedTensor], source: Checkpoint) -> dict[str, MappedTensor]:
+    """gpt-oss interleaves the rows of its gate and up projections, which no list of spans describes."""
+    if source.config["model_type"] != "gpt_oss":
+        return weights
+    return {name: _with_expert_codes(name, weight, source) for name, weight in weights.items()}
+
+
+def _with_expert_codes(name: str, weight: MappedTensor, checkpoint: Checkpoint) -> MappedTensor:
+    source = weight.sources[0]
+    packed = checkpoint.packed.get(source)
+    if weight.packed or packed is None or packed.decoded is not checkpoint.tensors[source]:
+        return weight
+    step, first = 2 if source.endswith("gate_up_proj") else 1, int(name.endswith(".up_proj.weight"))
+
+    def rows_of(part: LazyTensor) -> LazyTensor:
+        shape = (*weight.shape[:-1], part.shape[-1])
+        return LazyTensor.by_rows(
+            shape, part.dtype, lambda a, b: part.read_rows(a * step, b * step)[first::step]
+        )
+
+    return replace(weight, packed=packed._replace(parts=tuple(map(rows_of, packed.parts))))
 
 
 def _shapes(model: nn.Module) -> Shapes:

@@ -1,6 +1,6 @@
 """Open an MLX folder, whichever tool wrote it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +71,8 @@ def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool 
     Without `sanitize`, the weights must have the model's own names and layout.
     """
     family = family_for(config)
-    if config["model_type"] in own_families():
-        config = {"tie_word_embeddings": "lm_head.weight" not in weights} | config
     try:
-        model = family.build(config)
+        model = family.build(with_head_settled(config, weights))
         if sanitize and hasattr(model, "sanitize"):
             weights = model.sanitize(dict(weights))
         _quantize_as_stored(model, config.get("quantization") or {}, weights)
@@ -86,6 +84,13 @@ def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool 
     model.load_weights(list(weights.items()))
     model.eval()
     return model
+
+
+def with_head_settled(config: Config, tensors: Collection[str]) -> Config:
+    """Where the config of one of our own families is silent, a folder with no head has a tied one."""
+    if config.get("model_type") not in own_families():
+        return config
+    return {"tie_word_embeddings": not any(name.endswith("lm_head.weight") for name in tensors)} | config
 
 
 def _quantize_as_stored(model: nn.Module, quantization: Config, weights: Mapping[str, mx.array]) -> None:

@@ -53,7 +53,7 @@ def map_tensors(
     mapped = {}
     for name, (shape, dtype, sources, spans) in origins.items():
         if spans:
-            read = partial(_read_spans, tensors, spans)
+            read = partial(read_spans, tensors, spans)
             kept = _packed_rows(tensors, packed or {}, shape, spans)
             mapped[name] = MappedTensor(shape, tensors[spans[0].source].dtype, read, sources, spans, kept)
         else:
@@ -90,7 +90,7 @@ def _placeholders(tensors: Mapping[str, LazyTensor]) -> dict[str, mx.array]:
     return {name: mx.zeros(tensor.shape, mlx_dtype(tensor.dtype)) for name, tensor in tensors.items()}
 
 
-def _read_spans(
+def read_spans(
     tensors: Mapping[str, LazyTensor], spans: tuple[Span, ...], start: int, stop: int
 ) -> np.ndarray:
     runs = [tensors[span.source].read_flat(span.start, span.stop) for span in cut(spans, start, stop)]
@@ -115,7 +115,7 @@ def _packed_rows(
     def part(index: int, like: LazyTensor) -> LazyTensor:
         length = like.shape[-1]
         runs = tuple(Span(name, start // row * length, stop // row * length) for name, start, stop in spans)
-        read = partial(_read_spans, {name: packed[name].parts[index] for name in names}, runs)
+        read = partial(read_spans, {name: packed[name].parts[index] for name in names}, runs)
         return LazyTensor((*shape[:-1], length), like.dtype, read)
 
     return first._replace(parts=() if is_changed else tuple(starmap(part, enumerate(first.parts))))

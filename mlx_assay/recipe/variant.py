@@ -35,7 +35,7 @@ def make_variant(source: str, revision: str | None, name: str, variant: Variant,
     _write_recipe(job, name, variant, folder)
     report = _report(variant, folder)
     if report.passed and variant.kv and not (folder / kv.PROFILE).is_file():
-        profile(folder, **variant.kv.given())
+        profile(folder, trust_remote_code=variant.trust_remote_code, **variant.kv.given())
     return report
 
 

@@ -14,11 +14,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.checkpoint.source import FolderSource
-from mlx_assay.distributed.parts import joined, own_folder, split_parts
+from mlx_assay.distributed.parts import joined, open_own, split_parts
 from mlx_assay.distributed.ranks import Ranks, launched
-from mlx_assay.distributed.share import agreed_checkpoint, load_share
+from mlx_assay.distributed.share import load_share, require_shareable
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.expand import expand_to_float32
 from mlx_assay.verify.distance import gap
@@ -57,8 +56,8 @@ class _Launch:
 
     def run(self, probes: list[Probe], windows: list[list[int]], kv_bits: int | None) -> _Together:
         """Every rank calls this, with the same ids. Only rank 0's probes need their images."""
-        own = open_checkpoint(own_folder(self.folder, self.ranks))
-        model = _computing_in_float32(load_share(self.folder, self.ranks, self.parallel))
+        own = open_own(self.folder, self.ranks)
+        model = _computing_in_float32(load_share(own, self.ranks, self.parallel))
         outputs = []
         for probe in probes:
             inputs = {name: mx.array(value) for name, value in probe.inputs.items()}
@@ -76,7 +75,7 @@ def verify_across(folder: str | Path, parallel: str, **flags: Any) -> Report:
     with launched("verify") as ranks:
         launch = _Launch(folder, ranks, parallel)
         if ranks.size > 1:
-            agreed_checkpoint(folder, ranks, parallel)
+            require_shareable(open_own(folder, ranks), ranks, parallel)
         if ranks.leads:
             report = _lead(launch, **flags)
             ranks.from_leader({"report": report.model_dump_json()})

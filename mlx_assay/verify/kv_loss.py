@@ -19,6 +19,7 @@ from mlx_assay.models.load import lazy_model
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
 from mlx_assay.quantize.kv.layers import kind, quantize_cache
 from mlx_assay.quantize.kv.setting import float_dtype
+from mlx_assay.verify.distance import log_softmax
 from mlx_assay.verify.kv_sizes import Sizes
 
 # A call's own tokens attend in floats. Calls that end where a group is quantized therefore see just what
@@ -84,9 +85,7 @@ class FloatRun:
     def _log_probabilities(self, call: int, cache: list[Any]) -> np.ndarray:
         """In NumPy, whose exponential is three times as fast as MLX's on a CPU."""
         logits = self.model(self._ids[:, slice(*self._calls[call])], cache=cache)
-        scores = np.array(logits[0, :: self._stride].astype(mx.float32))
-        scores -= scores.max(-1, keepdims=True)
-        scores -= np.log(np.exp(scores).sum(-1, keepdims=True))
+        scores = log_softmax(np.asarray(logits[0, :: self._stride].astype(mx.float32)))
         # Some models give minus infinity to tokens that they never use.
         return np.maximum(scores, -_RUIN, out=scores)
 

@@ -20,7 +20,8 @@ from mlx_assay.convert.record import RECORD, Record, read_record
 from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.decoder_config import CONTEXT_LIMIT
-from mlx_assay.models.family import family_for, own_families, role_by_name
+from mlx_assay.models.family import family_for, role_by_name
+from mlx_assay.models.load import with_head_settled
 from mlx_assay.models.mapping import MappedTensor, map_tensors
 from mlx_assay.verify.report import REPORT
 from mlx_assay.verify.runner import Layout, Read, Runner
@@ -68,9 +69,7 @@ class Subject:
 
     def mapped(self, config: Config) -> tuple[nn.Module, dict[str, MappedTensor]]:
         """The model that `load_model` would run for this config, and the folder's tensors under its names."""
-        if config.get("model_type") in own_families():
-            config = {"tie_word_embeddings": not self.has_head} | config
-        model = family_for(config).build(config)
+        model = family_for(config).build(with_head_settled(config, self.folder.tensors))
         # Mapping may change the model too: Gemma 3 and others tie their head only then.
         return model, map_tensors(self.folder.tensors, model)
 

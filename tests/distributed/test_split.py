@@ -12,7 +12,7 @@ from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert, shards
 from mlx_assay.convert.split import split
 from mlx_assay.distributed.balance import balanced_ranges
-from mlx_assay.distributed.parts import own_folder
+from mlx_assay.distributed.parts import open_own
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.distributed.share import load_share, weight_bytes
 from mlx_assay.errors import InputError
@@ -160,10 +160,10 @@ def test_misused_parts_are_explained(made, tmp_path):
         (lambda: load_model(whole, layers=range(0, 4, 2)), "not a run"),
         (lambda: load_model(last)(mx.array(worker.IDS)), "only hidden states"),
         (lambda: load_model(first)(mx.zeros((1, 2, 128))), "takes ids"),
-        (lambda: load_share(first, ALONE), "Start 2 ranks"),
-        (lambda: load_share(first.parent, ALONE), "Start 2 ranks"),
+        (lambda: load_share(open_own(first, ALONE), ALONE), "Start 2 ranks"),
+        (lambda: open_own(first.parent, ALONE), "Start 2 ranks"),
         (
-            lambda: own_folder(shutil.copytree(first, tmp_path / "one" / first.name).parent, Ranks(1, 2)),
+            lambda: open_own(shutil.copytree(first, tmp_path / "one" / first.name).parent, Ranks(1, 2)),
             "part-2-of-2, which",
         ),
     ]:

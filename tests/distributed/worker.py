@@ -20,6 +20,7 @@ import mlx.core as mx
 from click.testing import CliRunner
 
 from mlx_assay.cli import cli
+from mlx_assay.distributed.parts import open_own
 from mlx_assay.distributed.ranks import launched
 from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
@@ -43,7 +44,7 @@ def exercise(model):
 def run_model(ranks, folder, parallel, tuned=False):
     gc.collect()
     before = mx.get_active_memory()
-    model = load_share(folder, ranks, parallel)
+    model = load_share(open_own(folder, ranks), ranks, parallel)
     gc.collect()
     memory = mx.get_active_memory() - before
     return exercise(tune_for_device(model) if tuned else model) | {"memory": memory}

@@ -9,8 +9,8 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import family_for
-from mlx_assay.models.mapping import MappedTensor, map_tensors
-from mlx_assay.models.spans import Span, cut
+from mlx_assay.models.mapping import MappedTensor, map_tensors, read_spans
+from mlx_assay.models.spans import Span
 
 # Up to here, float32 holds every element's index exactly.
 _COUNTABLE = 1 << 23
@@ -36,18 +36,14 @@ def torch_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]])
     for name, found in pieces.items():
         # A tied embedding may have been copied to the head too.
         spans = tuple(span for _, span in sorted(dict(found).items()))
-        tensors[name] = LazyTensor(shapes[name], held[spans[0].source].dtype, partial(_read, held, spans))
+        tensors[name] = LazyTensor(
+            shapes[name], held[spans[0].source].dtype, partial(read_spans, held, spans)
+        )
     return tensors
 
 
 def _indices(start: int, stop: int) -> np.ndarray:
     return np.arange(start, stop, dtype=np.float32)
-
-
-def _read(held: Mapping[str, LazyTensor], spans: tuple[Span, ...], start: int, stop: int) -> np.ndarray:
-    return np.concatenate(
-        [held[name].read_flat(first, last) for name, first, last in cut(spans, start, stop)]
-    )
 
 
 def _undone(name: str, tensor: LazyTensor, mapped: MappedTensor, shape: tuple[int, ...]) -> LazyTensor:

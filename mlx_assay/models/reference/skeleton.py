@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from transformers.models.auto import modeling_auto
 
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.errors import InputError
+from mlx_assay.errors import InputError, UntrustedCode
 
 
 def build_skeleton(
@@ -31,10 +31,7 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch
     if remote and "auto_map" not in values:
         raise InputError(f"transformers does not define {model_type!r}, so there is nothing to compare with.")
     if remote and not trust_remote_code:
-        raise InputError(
-            f"Only the checkpoint's own code defines {model_type!r} for PyTorch. "
-            "Read that code, then add --trust-remote-code."
-        )
+        raise UntrustedCode(model_type)
     if remote:
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder(), trust_remote_code=True)
         return transformers.AutoModelForCausalLM.from_config(

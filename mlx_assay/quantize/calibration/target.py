@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.models.family import block_number
 from mlx_assay.quantize.width import Width
 
 
@@ -41,11 +42,7 @@ class Target:
 
 def in_layer(targets: Sequence[Target], layer: int | None) -> list[Target]:
     """The targets of one block or, for None, those outside the blocks."""
-
-    def first_number(name: str) -> int | None:
-        return next((int(part) for part in name.split(".") if part.isdigit()), None)
-
-    return [target for target in targets if first_number(target.name) == layer]
+    return [target for target in targets if block_number(target.name) == layer]
 
 
 def slabs(count: int, size: int) -> list[slice]:
