@@ -1,4 +1,4 @@
-"""Peak memory of a calibration at one and at ten times the layers, on a random model as wide as SmolLM2-135M.
+"""Peak memory of a calibration at one and at ten times the layers, on random models as wide as SmolLM2-135M.
 
 python -m benchmarks.calibration_memory WORK_FOLDER
 """
@@ -6,6 +6,7 @@ python -m benchmarks.calibration_memory WORK_FOLDER
 import argparse
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,7 +14,11 @@ import torch
 from benchmarks.speed import measure
 from tests import tiny
 
-WIDTHS = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+ATTENTION = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+MODELS = {
+    "llama": {"intermediate_size": 1536},
+    "mixtral": {"intermediate_size": 192, "num_local_experts": 16, "num_experts_per_tok": 4},
+}
 
 
 def main() -> None:
@@ -24,14 +29,14 @@ def main() -> None:
     # Little text keeps activations from hiding any growth in what is kept for each layer.
     text = work / "text.txt"
     text.write_text(" ".join(map(str, range(550))))
-    print("| Layers | Seconds | Peak RSS (MB) |\n|---|---|---|")
-    for layers in (2, 20):
-        source, output = work / f"source-{layers}", work / f"output-{layers}"
-        tiny.save_model(source, dtype=torch.bfloat16, num_hidden_layers=layers, **WIDTHS)
+    print("| Model | Layers | Seconds | Peak RSS (MB) |\n|---|---|---|---|")
+    for (model, widths), layers in product(MODELS.items(), (2, 20)):
+        source, output = work / f"{model}-{layers}", work / "output"
+        tiny.save_model(source, model, dtype=torch.bfloat16, num_hidden_layers=layers, **ATTENTION, **widths)
         shutil.rmtree(output, ignore_errors=True)
         flags = ["--bits", 4, "--method", "calibrated", "--calibration", text, "--no-verify"]
         seconds, peak = measure([sys.executable, "-m", "mlx_assay", "convert", source, "-o", output, *flags])
-        print(f"| {layers} | {seconds:.0f} | {peak / 1e6:.0f} |", flush=True)
+        print(f"| {model} | {layers} | {seconds:.0f} | {peak / 1e6:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

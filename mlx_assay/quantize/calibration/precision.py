@@ -1,9 +1,15 @@
 """The fastest arithmetic that is exact enough for statistics."""
 
+import os
 from functools import cache
 
 import torch
 from torch import Tensor
+
+# On a CPU, PyTorch and oneDNN each keep 1,024 compiled bfloat16 products, one a shape. Every expert has
+# another number of tokens, so these would grow to gigabytes. Both are read at the first such product.
+for _capacity in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "32")
 
 
 def narrowed(values: Tensor) -> Tensor:
