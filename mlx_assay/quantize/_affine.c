@@ -17,7 +17,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum { BFLOAT16, FLOAT16, FLOAT32 };
-enum { BLOCK = 2048, MAX_GROUPS = BLOCK / 32 };
+enum { BLOCK = 2048, MAX_GROUPS = BLOCK / 32, CACHE_LINE = 64 };
 
 /* A safetensors file need not align its tensors. */
 typedef int16_t half_bits __attribute__((aligned(1), may_alias));
@@ -123,6 +123,9 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
     for (int g = 0; g < groups; g++) {
         const float_bits *words = (const float_bits *)(weights + g * group_bytes);
         const float scale = scales[g], bias = biases[g];
+        /* This loop waits for division and the first for memory, so the next block is fetched meanwhile. */
+        for (int i = 0; i < group_bytes; i += CACHE_LINE)
+            __builtin_prefetch((const void *)((uintptr_t)words + groups * group_bytes + i));
 #pragma GCC unroll 1
         for (int i = 0; i < group_size / 2; i++) {
             /* One word holds two 16-bit weights, and shifts part them with no shuffle. */
