@@ -178,9 +178,9 @@ class Report(BaseModel):
         return sorted(name for name in now | self.files if now.get(name) != self.files.get(name))
 
 
-def read_report(folder: Path) -> Report | None:
+def read_report(folder: str | Path) -> Report | None:
     """None for a folder that was never verified."""
-    path = folder / REPORT
+    path = Path(folder).expanduser() / REPORT
     if not path.is_file():
         return None
     values = read_json(path)
