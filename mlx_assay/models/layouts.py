@@ -118,6 +118,13 @@ def _as_released(weights: Weights, model_type: str, shapes: Shapes) -> Weights:
             weights[name.removeprefix("transformer.")] = weights.pop(name)
         elif model_type == "gpt_oss" and name.endswith((_FUSED, ".experts.down_proj")):
             weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)
+        elif model_type == "qwen3_vl_moe" and name.endswith((_FUSED, ".experts.down_proj")):
+            # Qwen released `[experts, inputs, outputs]`. transformers saves the other order, and tells them
+            # apart by shape alone.
+            experts, hidden, inner = next(shapes[key] for key in shapes if ".switch_mlp.down_proj." in key)
+            saved = (2 * inner, hidden) if name.endswith(_FUSED) else (hidden, inner)
+            if weights[name].shape == (experts, *saved):
+                weights[name] = weights[name].swapaxes(1, 2)
         elif model_type == "olmo_hybrid" and name.endswith(".q_conv1d.weight"):
             # transformers saves its one convolution in equal thirds, though values are wider than keys.
             names = [name.replace(".q_conv1d", f".{part}_conv1d") for part in "qkv"]

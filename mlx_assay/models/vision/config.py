@@ -26,6 +26,12 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     config = portable_config(dataclasses.replace(checkpoint, config=config))
     model_type, text, vision = config["model_type"], config.get("text_config"), config.get("vision_config")
     if isinstance(text, dict):
+        if model_type == "internvl" and text.get("model_type") != "qwen3":
+            decoder = str(text.get("model_type"))[:80]
+            raise InputError(
+                f"mlx-vlm's internvl has a qwen3 decoder, and this one's is {decoder}. "
+                "Convert the release whose model_type is internvl_chat."
+            )
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
         if "mrope_section" in rope:
             kind = rope.get("type") or rope.get("rope_type") or "default"

@@ -19,6 +19,7 @@ _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", 
 _DIFFERENCES = {
     "llava_next": ["mlx-vlm lays out this model's image tokens differently from PyTorch"],
     "gemma3": ["mlx-vlm rounds the embedding's scale to bfloat16 (a small error)"],
+    "qwen3_vl_moe": ["mlx-vlm swaps GELU's exact and tanh forms in the tower (a small error)"],
 }
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
 

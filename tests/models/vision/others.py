@@ -34,12 +34,12 @@ def idefics(prefix):
     }
 
 
-def qwen(text_type, processor, vision, **rope):
+def qwen(text_type, processor, vision, experts=None, **rope):
     rope = {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 6, 6], **rope}
     text = tiny.SIZES | {"model_type": text_type, "rope_parameters": rope, "head_dim": 32}
     return {
         "config": {
-            "text_config": text,
+            "text_config": text | (experts or {}),
             "vision_config": {"depth": 2, "num_heads": 2, "patch_size": 14} | vision,
         },
         "processor": {"processor_class": processor},
@@ -73,6 +73,13 @@ MAKERS = {
         "qwen3_vl_text",
         "Qwen3VLProcessor",
         QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+        mrope_interleaved=True,
+    ),
+    "qwen3_vl_moe": qwen(
+        "qwen3_vl_moe_text",
+        "Qwen3VLProcessor",
+        QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
         mrope_interleaved=True,
     ),
     "gemma3": {

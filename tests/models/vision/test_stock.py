@@ -57,10 +57,18 @@ def logits(model, inputs, cache=None):
 def test_logits_match_with_an_image_and_without(converted, model_type):
     source, folder = converted(model_type)
     model = load_model(folder)
-    # mlx-vlm rounds Gemma 3's embedding scale to bfloat16.
-    tolerance = 2e-3 if model_type == "gemma3" else 1e-4
+    # mlx-vlm rounds Gemma 3's embedding scale to bfloat16, and swaps the GELUs in Qwen's MoE tower.
+    tolerance = 2e-3 if model_type in ("gemma3", "qwen3_vl_moe") else 1e-4
     for inputs in (inputs_for(folder), {"input_ids": tiny.IDS}):
         assert np.abs(logits(model, inputs) - expected_logits(source, inputs)).max() < tolerance
+
+
+def test_internvl_on_a_decoder_that_mlx_vlm_lacks_is_refused_by_name(tmp_path):
+    config = {"text_config": others.TEXT | {"model_type": "qwen2"}, "vision_config": others.TOWER}
+    model = transformers.AutoModelForImageTextToText.from_config(transformers.InternVLConfig(**config))
+    model.save_pretrained(tmp_path / "source")
+    result = tiny.run("convert", tmp_path / "source", "-o", tmp_path / "out")
+    assert result.exit_code == 2 and "this one's is qwen2" in result.stderr
 
 
 @pytest.mark.parametrize("model_type", ["llava", "llava_next", "idefics3", "qwen2_5_vl", "mistral3"])
