@@ -21,7 +21,7 @@ _MAX_PEFT_ERROR = 2e-3
 class Merged:
     folder: Path
     update_kept: float | None
-    """The share of the adapter's change to the weights that survived rounding."""
+    """The share of the adapter's change to the weights that survived rounding, if it can be told."""
     peft_error: float | None
     """The largest difference from PEFT's float32 logits, before any rounding."""
     report: Report | None

@@ -18,6 +18,8 @@ from mlx_assay.progress import notice
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_KEPT = 0.9
+_MOST_DOUBT = 0.25
+_WAY_OUT = "To keep it, merge with --dequantize --dtype float32, or use `generate --adapter` on the model."
 
 
 def check_adapter_kept(job: Job, folder: Path) -> float | None:
@@ -26,16 +28,19 @@ def check_adapter_kept(job: Job, folder: Path) -> float | None:
     if not isinstance(source, AdaptedSource):
         return None
     exact = Options(dtype="float32", trust_remote_code=job.options.trust_remote_code)
-    kept = _projected(
+    projection = _projected(
         before=_weights(source.id, source.revision, exact, merges=False),
         wanted=_weights(source.id, source.revision, replace(exact, adapter=job.options.adapter), merges=True),
         written=_weights(folder, None, exact, merges=False),
     )
-    if kept is not None and kept < _LEAST_KEPT:
-        notice(
-            f"Warning: rounding kept only {kept:.0%} of the adapter's change to the weights. To keep "
-            "all of it, merge with --dequantize --dtype float32, or use `generate --adapter` on the model."
-        )
+    if projection is None:
+        return None
+    kept, doubt = projection
+    if doubt > _MOST_DOUBT:
+        notice(f"Warning: rounding drowns the adapter's change to the weights. {_WAY_OUT}")
+        return None
+    if kept < _LEAST_KEPT:
+        notice(f"Warning: rounding kept only {kept:.0%} of the adapter's change to the weights. {_WAY_OUT}")
     return kept
 
 
@@ -47,13 +52,15 @@ def _weights(
 
 def _projected(
     before: dict[str, MappedTensor], wanted: dict[str, MappedTensor], written: dict[str, MappedTensor]
-) -> float | None:
-    """The written change, projected on the wanted one."""
-    along = whole = 0.0
+) -> tuple[float, float] | None:
+    """The written change projected on the wanted one, and the standard error that rounding gives that."""
+    along = whole = variance = 0.0
     for name in sorted(before.keys() & wanted.keys() & written.keys()):
         count = min(before[name].size, wanted[name].size, _SAMPLED_WEIGHTS)
         old, new = (weights[name].read_flat(0, count).astype(np.float64) for weights in (before, wanted))
         if (change := new - old).any():
-            along += float(change @ (written[name].read_flat(0, count) - old))
+            stored = written[name].read_flat(0, count)
+            along += float(change @ (stored - old))
             whole += float(change @ change)
-    return along / whole if whole else None
+            variance += float(np.square(change * (stored - new)).sum())
+    return (along / whole, variance**0.5 / whole) if whole else None

@@ -80,8 +80,8 @@ def test_every_way_of_merging_gives_that_warning(named_by, source, quantized, tm
         }
         return tiny.run(*command[named_by], "-o", output).stderr
 
-    assert "rounding kept only" in messages(0.01)
-    assert "rounding kept only" not in messages(64)
+    assert "rounding drowns the adapter" in messages(0.01)
+    assert "Warning: rounding" not in messages(64)
 
 
 def test_a_peft_adapter_merges_into_mlxs_stacked_experts(tmp_path):

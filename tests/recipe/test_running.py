@@ -154,7 +154,7 @@ def test_a_folders_own_recipe_makes_the_same_weights_and_kv_setting(source, monk
     monkeypatch.setattr(variants, "profile", lambda folder, **budget: profiles.append((str(folder), budget)))
     for output in ("made", "again"):
         assert tiny.run("run", "made/base-tuned", "-o", output).exit_code == 0
-    assert profiles == [("again/base-tuned", {"bits": 8})]
+    assert profiles == [("again/base-tuned", {"bits": 8, "trust_remote_code": False})]
     for name in ("model.safetensors", "config.json", "recipe.toml"):
         assert file_sha256(Path("again/base-tuned", name)) == file_sha256(Path("made/base-tuned", name))
     card = tiny.run("publish", "made/base-tuned", "a/b", "--dry-run").stdout
