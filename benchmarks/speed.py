@@ -82,7 +82,8 @@ def source_for(name: str, work: Path) -> Path:
 
 def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
     source, output, gguf = source_for(name, work), work / "output", work / f"{name}.gguf"
-    if size_of(source) > psutil.virtual_memory().total:
+    fits_memory = size_of(source) <= psutil.virtual_memory().total
+    if not fits_memory:
         print(f"Skipping the peers on {name}, which is larger than this machine's memory.", file=sys.stderr)
         tools = [tool for tool in tools if tool in (OURS, "floor")]
     if "llama-quantize" in tools and not gguf.exists():
@@ -96,7 +97,8 @@ def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
     runs: list[Run] = []
     for tool in tools * repeats:
         os.sync()
-        warm(gguf if tool == "llama-quantize" else source)
+        if fits_memory:
+            warm(gguf if tool == "llama-quantize" else source)
         command = commands.get(tool) or [sys.executable, floor, source, output, runs[0].output_bytes]
         runs.append(Run(name, size_of(source), tool, *measure(command), size_of(output)))
         shutil.rmtree(output) if output.is_dir() else output.unlink()
