@@ -82,7 +82,7 @@ def profile(folder: Path, as_json: bool, **options: Any) -> None:
             for row in result.widths
         ),
     )
-    print_text("\n".join(["", *result.summary()]))
+    print_text("\n".join(["", *result.summary(), f"`mlx-assay generate {folder}` now uses this setting."]))
 
 
 @command.command("save", epilog=SAVE_EXAMPLES)

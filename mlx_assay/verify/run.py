@@ -11,6 +11,7 @@ from mlx_assay.checkpoint.source import open_source
 from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.part_file import PART_FILE
+from mlx_assay.progress import notice
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.verify.examine import examine
 from mlx_assay.verify.expected import reference_cache
@@ -89,6 +90,7 @@ def write_report(report: Report, destination: Path) -> None:
 
     write_whole(destination / PAGE, render(report))
     write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
+    notice(f"The report is in {destination / PAGE}")
 
 
 def destination_for(folder: Checkpoint, output: str | Path | None) -> Path:
