@@ -1,6 +1,6 @@
 """Time 4-bit conversion beside its peers, each as a whole process, in turn, from a warm file cache.
 
-python -m benchmarks.speed WORK_FOLDER [--inputs NAME...] [--tools NAME...] [--repeats 3] [--plot FILE]
+python -m benchmarks.speed WORK_FOLDER [--inputs ...] [--tools ...] [--repeats 3] [--cold] [--plot FILE]
 
 The work folder keeps the last race on each input, and the table shows them all.
 """
@@ -68,10 +68,14 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def warm(path: Path) -> None:
-    subprocess.run(
-        ["cat", *(path.glob("*.safetensors") if path.is_dir() else [path])], stdout=subprocess.DEVNULL
-    )
+def set_file_cache(path: Path, *, cold: bool) -> None:
+    files = list(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not cold:
+        subprocess.run(["cat", *files], stdout=subprocess.DEVNULL)
+        return
+    for file in files:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def source_for(name: str, work: Path) -> Path:
@@ -80,7 +84,7 @@ def source_for(name: str, work: Path) -> Path:
     return Path(snapshot_download(HUB_INPUTS[name], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
-def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
+def race(name: str, tools: list[str], repeats: int, work: Path, *, cold: bool) -> list[Run]:
     source, output, gguf = source_for(name, work), work / "output", work / f"{name}.gguf"
     fits_memory = size_of(source) <= psutil.virtual_memory().total
     if not fits_memory:
@@ -97,8 +101,8 @@ def race(name: str, tools: list[str], repeats: int, work: Path) -> list[Run]:
     runs: list[Run] = []
     for tool in tools * repeats:
         os.sync()
-        if fits_memory:
-            warm(gguf if tool == "llama-quantize" else source)
+        if cold or fits_memory:
+            set_file_cache(gguf if tool == "llama-quantize" else source, cold=cold)
         command = commands.get(tool) or [sys.executable, floor, source, output, runs[0].output_bytes]
         runs.append(Run(name, size_of(source), tool, *measure(command), size_of(output)))
         shutil.rmtree(output) if output.is_dir() else output.unlink()
@@ -158,6 +162,7 @@ def main() -> None:
     parser.add_argument("--inputs", nargs="*", choices=inputs, default=inputs)
     parser.add_argument("--tools", nargs="*", choices=TOOLS[1:], default=TOOLS[1:])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cold", action="store_true", help="read the source from the disk (Linux only)")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     tools = [OURS, *arguments.tools]
@@ -167,10 +172,11 @@ def main() -> None:
         )
         tools.remove("llama-quantize")
     arguments.work.mkdir(parents=True, exist_ok=True)
+    suffix = ".cold.json" if arguments.cold else ".json"
     for name in arguments.inputs:
-        raced = race(name, tools, arguments.repeats, arguments.work)
-        (arguments.work / f"{name}.json").write_text(json.dumps([asdict(run) for run in raced], indent=1))
-    kept = [file for name in inputs if (file := arguments.work / f"{name}.json").exists()]
+        raced = race(name, tools, arguments.repeats, arguments.work, cold=arguments.cold)
+        (arguments.work / f"{name}{suffix}").write_text(json.dumps([asdict(run) for run in raced], indent=1))
+    kept = [file for name in inputs if (file := arguments.work / f"{name}{suffix}").exists()]
     runs = [Run(**run) for file in kept for run in json.loads(file.read_text())]
     if arguments.plot:
         plot(runs, arguments.plot)
