@@ -68,12 +68,16 @@ def size_of(path: Path) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def set_file_cache(path: Path, *, cold: bool) -> None:
-    files = list(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not cold:
-        subprocess.run(["cat", *files], stdout=subprocess.DEVNULL)
-        return
-    for file in files:
+def _weight_files(path: Path) -> list[Path]:
+    return list(path.glob("*.safetensors")) if path.is_dir() else [path]
+
+
+def warm(path: Path) -> None:
+    subprocess.run(["cat", *_weight_files(path)], stdout=subprocess.DEVNULL)
+
+
+def evict(path: Path) -> None:
+    for file in _weight_files(path):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -101,8 +105,11 @@ def race(name: str, tools: list[str], repeats: int, work: Path, *, cold: bool) -
     runs: list[Run] = []
     for tool in tools * repeats:
         os.sync()
-        if cold or fits_memory:
-            set_file_cache(gguf if tool == "llama-quantize" else source, cold=cold)
+        weights = gguf if tool == "llama-quantize" else source
+        if cold:
+            evict(weights)
+        elif fits_memory:
+            warm(weights)
         command = commands.get(tool) or [sys.executable, floor, source, output, runs[0].output_bytes]
         runs.append(Run(name, size_of(source), tool, *measure(command), size_of(output)))
         shutil.rmtree(output) if output.is_dir() else output.unlink()
