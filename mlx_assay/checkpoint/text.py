@@ -53,9 +53,9 @@ def parse_object(text: str, name: str, advice: str = "Mend it or download it aga
     for _ in range(MAX_JSON_DEPTH):
         children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return value
+        if not level:
+            return value
+    raise too_deep
 
 
 def read_json(path: Path) -> Config:
