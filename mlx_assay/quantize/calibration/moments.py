@@ -55,7 +55,7 @@ class Moments:
             sums += chunk.T @ chunk
         self.counts[expert] += len(vectors)
 
-    def feedback(self, experts: slice, damping: Damping) -> Feedback:
+    def feedback(self, experts: slice, damping: Damping, group_size: int = 1) -> Feedback:
         """The moments that other text would give, as well as this sample tells them."""
         sums, counts = self.sums[experts], self.counts[experts].cpu()
         size = sums.shape[-1]
@@ -72,7 +72,7 @@ class Moments:
         # Products that were rounded to bfloat16 can leave a sum just short of positive definite.
         for growth in (0.02, 0.1, 0.5, 2):
             with suppress(torch.linalg.LinAlgError):
-                return Feedback.of(sums.flatten(0, 1))
+                return Feedback.of(sums.flatten(0, 1), group_size)
             diagonal *= 1 + growth
         raise InputError("The source's activations overflow on this text. Quantize it with --bits alone.")
 

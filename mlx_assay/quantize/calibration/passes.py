@@ -64,7 +64,7 @@ def _quantize_tables(
     stream = [hidden.float() for hidden in tape.inputs(tape.layers[0])]
     for target, columns, _, gain in vocabulary.tables(tape, targets, gradients):
         assert target.width
-        feedback = columns.feedback(slice(0, 1), TABLE_DAMPING)
+        feedback = columns.feedback(slice(0, 1), TABLE_DAMPING, target.width.group_size)
         results = []
         for rows in slabs(*target.shape[1:]):
             weights = target.read_rows(rows.start, rows.stop, tape.reference.device)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.grids import fit_grids, reciprocal
+from mlx_assay.quantize.calibration.grids import round_group
 from mlx_assay.quantize.width import Width
 
 # Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest.
 ROW_BLOCKS = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
-_OUTER_COLUMNS = 128
-_INNER_COLUMNS = 16
-_CACHED_ELEMENTS = 1 << 18
+# Each row tries many grids, and these stay in a CPU's cache.
+_CACHED_ROWS, _FEW_ROWS = 1024, 32
 
 
 class Rounded(NamedTuple):
@@ -33,7 +32,7 @@ class Rounded(NamedTuple):
 
 
 class Feedback(NamedTuple):
-    """A positive definite matrix as `U D Uᵀ`, with U unit upper triangular, in order of falling diagonal."""
+    """A positive definite matrix as `U D Uᵀ`, with U unit upper triangular, in the order of rounding."""
 
     order: Tensor
     """`[stack, n]`"""
@@ -41,14 +40,20 @@ class Feedback(NamedTuple):
     """U, in that order: `shares[i, j]` of the error at `i` is made up for at `j`."""
     costs: Tensor
     """D, in the original order: what an error costs once all later ones have made up for it."""
+    group_size: int
+    """Groups stay together in the order. They go by falling diagonal, as do the members of each."""
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Feedback":
-        order = matrix.diagonal(dim1=-2, dim2=-1).argsort(descending=True, stable=True)
+    def of(cls, matrix: Tensor, group_size: int = 1) -> "Feedback":
+        groups = matrix.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, group_size))
+        outer = groups.sum(-1).argsort(descending=True, stable=True)
+        inner = _take_rows(groups, outer).argsort(descending=True, stable=True)
+        order = (inner + group_size * outer[..., None]).flatten(1)
         rising = order.flip(-1)
         factor = torch.linalg.cholesky(_take_columns(_take_rows(matrix, rising), rising)).flip(-2, -1)
         pivots = factor.diagonal(dim1=-2, dim2=-1).clone()
-        return cls(order, factor.div_(pivots[:, None]), pivots.square().gather(1, order.argsort()))
+        costs = pivots.square().gather(1, order.argsort())
+        return cls(order, factor.div_(pivots[:, None]), costs, group_size)
 
     def divide(self, rows: Tensor) -> Tensor:
         """`[stack, rows, n]` times the matrix's inverse."""
@@ -76,12 +81,7 @@ def round_weights(
     blocks = []
     for start, stop in pairwise(sorted({0, *(round(end * size) for end in ROW_BLOCKS)})):
         now = slice(start, stop)
-        owed = outputs.shares[:, :start, now].mT @ errors[:, :start]
-        # The rows of one block are rounded together, so each passes on its share before it is rounded.
-        wanted = errors[:, now] + torch.linalg.solve_triangular(
-            outputs.shares[:, now, now].mT, owed, upper=False, unitriangular=True
-        )
-        block = _round_rows(wanted.reshape(stack, -1, columns), inputs, width, dtype)
+        block = _round_rows(_wanted(errors, outputs, now).reshape(stack, -1, columns), inputs, width, dtype)
         blocks.append(Rounded(*(part.reshape(runs, stop - start, -1) for part in block)))
         errors[:, now] -= blocks[-1].values()
     restore = outputs.order.argsort()
@@ -90,39 +90,39 @@ def round_weights(
 
 
 def _round_rows(weights: Tensor, inputs: Feedback, width: Width, dtype: torch.dtype) -> Rounded:
-    """Round each row by itself, a column at a time, and let the later columns make up for each error."""
+    """Round each row by itself, a group at a time, and let the later groups make up for each error."""
+    assert inputs.group_size == width.group_size
     stack, rows, columns = weights.shape
-    top_code = 2**width.bits - 1
-    groups = weights.unflatten(-1, (-1, width.group_size))
-    costs = (inputs.costs / inputs.costs.mean(-1, keepdim=True)).view(stack, 1, -1, width.group_size)
-    step = max(1, _CACHED_ELEMENTS // (stack * columns)) if weights.is_cpu else rows
-    grids = [fit_grids(some, costs, top_code, dtype) for some in groups.split(step, 1)]
-    scales, biases = (torch.cat(part, 1) for part in zip(*grids, strict=True))
+    step = max(_FEW_ROWS, _CACHED_ROWS // stack) if weights.is_cpu else rows
+    if rows > step:
+        parts = [_round_rows(some, inputs, width, dtype) for some in weights.chunk(-(-rows // step), 1)]
+        return Rounded(*(torch.cat(part, 1) for part in zip(*parts, strict=True)))
+    costs = (inputs.costs / inputs.costs.mean(-1, keepdim=True)).gather(1, inputs.order)
+    # Columns are in the order of rounding, and each is contiguous: [stack, columns, rows].
+    errors = _take_rows(weights.mT.contiguous(), inputs.order)
+    groups = []
+    for start in range(0, columns, width.group_size):
+        now = slice(start, start + width.group_size)
+        wanted = _wanted(errors, inputs, now)
+        codes, scales, biases = round_group(
+            wanted, inputs.shares[:, now, now], costs[:, now], 2**width.bits - 1, dtype
+        )
+        errors[:, now] -= torch.addcmul(biases, codes, scales)
+        groups.append((codes.to(torch.uint8), scales, biases))
+    places = inputs.order.argsort()
+    group_places = places[:, :: width.group_size] // width.group_size
+    parts = zip(zip(*groups, strict=True), (places, group_places, group_places), strict=True)
+    return Rounded(*(_take_rows(torch.cat(part, 1), order).mT.contiguous() for part, order in parts))
 
-    # From here on, columns are in the order of rounding and each is contiguous: [stack, columns, rows].
-    errors = _take_rows((groups - biases).flatten(-2).mT.contiguous(), inputs.order)
-    codes = torch.empty_like(errors, dtype=torch.uint8)
-    by_group = scales[..., 0].mT.contiguous()
-    for start in range(0, columns, _OUTER_COLUMNS):
-        now = slice(start, start + _OUTER_COLUMNS)
-        wanted = torch.baddbmm(errors[:, now], inputs.shares[:, :start, now].mT, errors[:, :start])
-        steps = _take_rows(by_group, inputs.order[:, now] // width.group_size)
-        _round_columns(wanted, errors[:, now], steps, inputs.shares[:, now, now], top_code)
-        codes[:, now] = wanted
-    return Rounded(_take_rows(codes, inputs.order.argsort()).mT.contiguous(), scales[..., 0], biases[..., 0])
 
+def _wanted(errors: Tensor, feedback: Feedback, now: slice) -> Tensor:
+    """What the weights at `now` should be, to make up for the errors before them.
 
-def _round_columns(wanted: Tensor, errors: Tensor, steps: Tensor, shares: Tensor, top_code: int) -> None:
-    """In place, `wanted` becomes the codes, and `errors` goes from the weights to what the codes miss."""
-    columns = zip(*(part.split(1, 1) for part in (wanted, errors, steps, reciprocal(steps))), strict=True)
-    for start in range(0, wanted.shape[1], _INNER_COLUMNS):
-        now = slice(start, start + _INNER_COLUMNS)
-        block = wanted[:, now]
-        block += shares[:, :start, now].mT @ errors[:, :start]
-        for share in shares[:, now, now].triu(1)[..., None].unbind(1):
-            code, error, step, inverse = next(columns)
-            code.mul_(inverse).round_().clamp_(0, top_code)
-            block.addcmul_(share, error.addcmul_(code, step, value=-1))
+    They are rounded together, so each passes on its share before it is rounded.
+    """
+    owed = feedback.shares[:, : now.start, now].mT @ errors[:, : now.start]
+    shares = feedback.shares[:, now, now].mT
+    return errors[:, now] + torch.linalg.solve_triangular(shares, owed, upper=False, unitriangular=True)
 
 
 def _take_rows(matrices: Tensor, rows: Tensor) -> Tensor:

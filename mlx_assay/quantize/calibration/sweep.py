@@ -154,10 +154,13 @@ class _Fit:
         results: dict[str, list[Rounded]] = {target.name: [] for target in targets}
         sites = {site.expert: site for site in self._block.taps.sites.values() if site.group == self._group}
         for experts in self._inputs.slabs(targets[0].shape[1]):
-            feedback = self._inputs.feedback(experts, INPUT_DAMPING)
-            slopes = feedback.divide(self._misses[experts]).mul_(CORRECTION)
+            group_size = None
             for target in targets:
                 assert target.width
+                if target.width.group_size != group_size:
+                    group_size = target.width.group_size
+                    feedback = self._inputs.feedback(experts, INPUT_DAMPING, group_size)
+                    slopes = feedback.divide(self._misses[experts]).mul_(CORRECTION)
                 weights = target.read(experts, self._block.device)
                 if self._writer:
                     weights += slopes[:, self._writer.rows[target.name]]
