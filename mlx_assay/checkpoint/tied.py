@@ -1,6 +1,7 @@
 """A head that a checkpoint stores although its config ties it to the embedding."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -43,11 +44,11 @@ def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
     return replace(checkpoint, config=config, tensors=tensors, notes=notes)
 
 
-def has_head(checkpoint: Checkpoint) -> bool:
-    return _shortest_match(_HEAD, checkpoint.tensors) is not None
+def has_head(tensors: Collection[str]) -> bool:
+    return _shortest_match(_HEAD, tensors) is not None
 
 
-def _shortest_match(pattern: re.Pattern, tensors: dict[str, LazyTensor]) -> str | None:
+def _shortest_match(pattern: re.Pattern, tensors: Collection[str]) -> str | None:
     names = (name for name in tensors if pattern.search(name) and not _OTHER_TOWERS.search(name))
     return min(names, key=len, default=None)
 

@@ -22,9 +22,10 @@ def is_tied(checkpoint: Checkpoint) -> bool:
     config, text = checkpoint.config, checkpoint.config.get("text_config")
     if given := [part[TIE] for part in (config, text) if isinstance(part, dict) and TIE in part]:
         return any(given)
+    headless = not has_head(checkpoint.tensors)
     if checkpoint.is_mlx or text:
-        return not has_head(checkpoint)
-    return transformers_defaults(str(config.get("model_type"))).get(TIE, not has_head(checkpoint))
+        return headless
+    return transformers_defaults(str(config.get("model_type"))).get(TIE, headless)
 
 
 def _spell_out_rope(config: Config) -> None:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import read_json
+from mlx_assay.checkpoint.tied import TIE, has_head
 from mlx_assay.errors import InputError
 from mlx_assay.models.chat_template import adopt_processor_template
 from mlx_assay.models.family import family_for, own_families
@@ -90,7 +91,7 @@ def with_head_settled(config: Config, tensors: Collection[str]) -> Config:
     """Where the config of one of our own families is silent, a folder with no head has a tied one."""
     if config.get("model_type") not in own_families():
         return config
-    return {"tie_word_embeddings": not any(name.endswith("lm_head.weight") for name in tensors)} | config
+    return {TIE: not has_head(tensors)} | config
 
 
 def _quantize_as_stored(model: nn.Module, quantization: Config, weights: Mapping[str, mx.array]) -> None:

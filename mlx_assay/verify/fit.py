@@ -4,6 +4,7 @@ import fnmatch
 from dataclasses import astuple
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.tied import has_head
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import role_by_name
 from mlx_assay.verify.config_causes import config_cause
@@ -63,7 +64,7 @@ def _fit(subject: Subject, config: Config) -> dict[str, Stored] | Fault:
         return Fault(lost[0], "missing", f"Layers are missing: num_hidden_layers gives {count}.")
     if (
         "lm_head.weight" in subject.source.checkpoint.tensors
-        and not subject.has_head
+        and not has_head(subject.folder.tensors)
         and "lm_head.weight" in layout.shapes
     ):
         return Fault("lm_head", "head", "The source's own head is lost: lm_head.weight is missing.")

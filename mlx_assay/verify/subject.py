@@ -76,10 +76,6 @@ class Subject:
     def build(self, config: Config) -> nn.Module:
         return self.mapped(config)[0]
 
-    @property
-    def has_head(self) -> bool:
-        return any(name.endswith("lm_head.weight") for name in self.folder.tensors)
-
     def original(self, name: str) -> Stored | None:
         """The source's value of a parameter. A head of its own is right if it equals a tied embedding."""
         weights = self.source.weights
