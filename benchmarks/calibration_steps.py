@@ -23,6 +23,8 @@ from mlx_assay.quantize.calibration import grids, rounding, sweep
 from mlx_assay.quantize.calibration.moments import INPUT_DAMPING
 from mlx_assay.quantize.calibration.text import token_windows
 
+WINDOWS = 16
+
 
 def full_range(_codes: object, weights: torch.Tensor, _metric: object, dtype: torch.dtype) -> grids.Grids:
     low, high = weights.aminmax(dim=1, keepdim=True)
@@ -48,7 +50,7 @@ def main() -> None:
     parser.add_argument("--source", type=Path, help="a Llama checkpoint, in place of SmolLM2-135M-Instruct")
     args = parser.parse_args()
     source, output = args.source or download_source(), args.work / "model"
-    scorers = [Scorer(source, text) for text in args.texts]
+    scorers = [Scorer(source, text, WINDOWS) for text in args.texts]
     print(f"| Left out | {' | '.join(text.stem for text in args.texts)} |\n|---|{'---|' * len(scorers)}")
     for step, change in LEFT_OUT.items():
         shutil.rmtree(output, ignore_errors=True)

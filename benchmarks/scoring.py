@@ -9,16 +9,16 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import dequantize_model, load_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-WINDOWS, LENGTH = 8, 512
+LENGTH = 512
 
 
 class Scorer:
     """For families whose tensors have the same names in MLX and in transformers, such as Llama."""
 
-    def __init__(self, source: Path, text: Path) -> None:
+    def __init__(self, source: Path, text: Path, windows: int = 8) -> None:
         ids = AutoTokenizer.from_pretrained(source)(text.read_text(encoding="utf-8"), verbose=False).input_ids
-        step = len(ids) // WINDOWS
-        self._windows = torch.tensor([ids[i * step : i * step + LENGTH] for i in range(WINDOWS)])
+        step = len(ids) // windows
+        self._windows = torch.tensor([ids[i * step : i * step + LENGTH] for i in range(windows)])
         self._model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
         self._parameters = dict(self._model.named_parameters())
         self.names = list(self._parameters)
@@ -30,7 +30,7 @@ class Scorer:
         for name, parameter in self._parameters.items():
             parameter.copy_(weights[name])
         pairs = zip(self._expected, map(self._predict, self._windows), strict=True)
-        return sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / WINDOWS
+        return sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / len(self._windows)
 
     def _predict(self, window: torch.Tensor) -> torch.Tensor:
         return self._model(window[None]).logits[0].log_softmax(-1)
