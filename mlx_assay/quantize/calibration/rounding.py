@@ -111,8 +111,8 @@ def _round_rows(weights: Tensor, inputs: Feedback, width: Width, dtype: torch.dt
         groups.append((codes.to(torch.uint8), scales, biases))
     places = inputs.order.argsort()
     group_places = places[:, :: width.group_size] // width.group_size
-    parts = zip(zip(*groups, strict=True), (places, group_places, group_places), strict=True)
-    return Rounded(*(_take_rows(torch.cat(part, 1), order).mT.contiguous() for part, order in parts))
+    ordered = zip(zip(*groups, strict=True), (places, group_places, group_places), strict=True)
+    return Rounded(*(_take_rows(torch.cat(part, 1), order).mT.contiguous() for part, order in ordered))
 
 
 def _wanted(errors: Tensor, feedback: Feedback, now: slice) -> Tensor:
