@@ -1,6 +1,8 @@
 import os
 import tempfile
 
+import pytest
+
 # Tests run in two processes, and thread pools that spin slow each other tenfold.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -12,4 +14,20 @@ os.environ["HF_HOME"] = f"{_caches.name}/huggingface"
 os.environ["XDG_CACHE_HOME"] = _caches.name
 
 import mlx_assay  # noqa: E402, F401  (before mlx.core, for the tuned BLAS)
+from tests import chance  # noqa: E402
 from tests.hub import hub  # noqa: E402, F401
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=0, help="draw other weights and inputs for the tests")
+    parser.addoption("--nudge", action="store_true", help="move drawn weights and inputs by their last bit")
+
+
+def pytest_configure(config):
+    chance.SEED, chance.NUDGE = config.getoption("seed"), config.getoption("nudge")
+
+
+@pytest.fixture
+def same_codes(monkeypatch):
+    """For a test that compares two computations on quantized caches."""
+    monkeypatch.setattr("mlx.core.quantize", chance.SameCodes())

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mlx_assay.cli import cli
+from tests import chance
 
 SIZES = {
     "vocab_size": 320,
@@ -50,7 +51,7 @@ def save_tokenizer(folder):
 @torch.no_grad()
 def randomize(model, seed=0):
     """Weights that keep activations near 1, so that a wrong RoPE, mask or norm moves the logits."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(chance.seed(seed))
     for weight in model.parameters():
         noise = torch.randn(weight.shape, generator=generator)
         if weight.ndim > 1:
@@ -59,12 +60,14 @@ def randomize(model, seed=0):
             )
         else:
             weight.add_(0.1 * noise)
+        if chance.NUDGE:
+            weight.copy_(torch.from_numpy(chance.nudged(weight.detach().float())))
     return model
 
 
 def save_model(folder, model_type="llama", *, dtype=torch.float32, seed=0, shard_size="5GB", **overrides):
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | overrides))
-    torch.manual_seed(seed)
+    torch.manual_seed(chance.seed(seed))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config), seed)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)

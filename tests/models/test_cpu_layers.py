@@ -5,6 +5,7 @@ import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from mlx_assay.models.cpu_layers import tune_for_device
+from tests import chance
 
 pytestmark = pytest.mark.skipif(mx.default_device() != mx.cpu, reason="a GPU keeps MLX's own layers")
 
@@ -18,7 +19,7 @@ def assert_unchanged_by_tuning(model, call):
 @pytest.mark.parametrize("group_size", [32, 64, 128])
 @pytest.mark.parametrize("tokens", [1, 3, 20])
 def test_products_equal_mlxs(bits, group_size, tokens):
-    mx.random.seed(bits)
+    mx.random.seed(chance.seed(bits))
     model = nn.Sequential(nn.Linear(256, 128), nn.Embedding(37, 128))
     nn.quantize(model, group_size, bits)
     x = mx.random.normal((2, tokens, 256))
@@ -26,15 +27,16 @@ def test_products_equal_mlxs(bits, group_size, tokens):
 
 
 def test_a_weight_larger_than_one_expansion():
+    mx.random.seed(chance.seed())
     model = nn.Sequential(nn.Linear(128, 9000).to_quantized())
-    x = mx.random.normal((8, 128), key=mx.random.key(0))
+    x = chance.normal((8, 128))
     assert_unchanged_by_tuning(model, lambda model: model(x))
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 50])
 @pytest.mark.parametrize("mode", ["affine", "mxfp4"])
 def test_experts_equal_mlxs_sorted_or_not(tokens, mode):
-    mx.random.seed(0)
+    mx.random.seed(chance.seed())
     model = SwitchGLU(64, 96, 4, bias=True)
     model.up_proj.bias = mx.random.normal((4, 96))
     nn.quantize(model, 32, 4, mode=mode)

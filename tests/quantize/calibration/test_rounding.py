@@ -8,16 +8,18 @@ from mlx_assay.quantize.calibration.rounding import Feedback, round_weights
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace, kept_tensors
 from mlx_assay.quantize.width import AFFINE_BITS, Width
+from tests import chance
 
 
 def correlated(stack, size, seed):
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(chance.seed(seed))
     mixing = torch.randn(stack, size, size, generator=generator) * torch.logspace(0, -2, size)
     return mixing @ mixing.mT + 1e-3 * torch.eye(size)
 
 
 def weights(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(chance.seed())
+    return torch.from_numpy(chance.nudged(torch.randn(shape, generator=generator)))
 
 
 def test_feedback_divides_by_its_matrix():

@@ -13,6 +13,7 @@ from mlx_assay.quantize.kv.files import PromptFile, read_file, write_file
 from mlx_assay.quantize.kv.files.fit import fitted, in_floats
 from mlx_assay.quantize.kv.files.tidy import tidy
 from mlx_assay.quantize.kv.layers import packed_from, tokens_in_order
+from tests import chance
 
 
 def as_array(tokens):
@@ -29,7 +30,7 @@ def assert_holds(cache, tokens, offset):
         np.testing.assert_allclose(values, 1 - as_array(tokens), atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", [chance.seed(own) for own in range(36)])
 def test_a_cache_holds_what_a_list_does(seed, tmp_path):
     choose, numbers, path = random.Random(seed), np.random.default_rng(seed), tmp_path / "cache.safetensors"
     widths = [(choose.choice([2, 3, 4, 5, 6, 8, 16]),) for _ in range(2)]

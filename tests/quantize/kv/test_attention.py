@@ -1,3 +1,6 @@
+import copy
+import functools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -5,23 +8,31 @@ import pytest
 from mlx_assay.quantize.kv import Setting, store
 from mlx_assay.quantize.kv.attention import attend
 from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
+from tests import chance
 
 EARLIER = 600
 
 
 def noise(seed, heads, tokens, size):
-    return mx.random.normal((2, heads, tokens, size), key=mx.random.key(seed))
+    return chance.normal((2, heads, tokens, size), seed)
 
 
-def filled(size, bits=(4, 3), tokens=EARLIER, **fields):
+def filled(*arguments, **fields):
+    """No store is written in place, so tests can share the slow work of quantizing."""
+    return copy.copy(_filled(*arguments, **fields))
+
+
+@functools.cache
+def _filled(size, bits=(4, 3), tokens=EARLIER, **fields):
     cache = PackedCache(Setting(bits[:1], bits[1:], **fields))
     cache.append(noise(0, 2, tokens, size), noise(1, 2, tokens, size))
+    mx.eval(cache.state)
     return cache
 
 
 def mask_of(name, count):
     queries, keys = np.arange(EARLIER, EARLIER + count)[:, None], np.arange(EARLIER + count)
-    random = np.random.default_rng(0).normal(size=(2, 4, count, len(keys))).astype(np.float32)
+    random = np.random.default_rng(chance.seed()).normal(size=(2, 4, count, len(keys))).astype(np.float32)
     masks = {
         "window": (keys <= queries) & (queries - keys < 200),
         "boolean": random[:, :1] > 0,
@@ -98,12 +109,12 @@ def test_padding_changes_nothing(window):
 
 
 def test_the_cache_is_never_whole_in_floats(product):
-    cache, token = filled(64, tokens=32768), noise(2, 2, 1, 64)
+    cache, token = filled(64, tokens=16384), noise(2, 2, 1, 64)
     mx.eval(cache.state)
     before = mx.get_active_memory()
     mx.reset_peak_memory()
     mx.eval(attend(token, *cache.update_and_fetch(token, token), scale=0.1))
-    keys_in_floats = 2 * 2 * 32768 * 64 * 4
+    keys_in_floats = 2 * 2 * 16384 * 64 * 4
     assert mx.get_peak_memory() - before < keys_in_floats / 4
 
 

@@ -14,6 +14,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import own_families
 from mlx_assay.quantize.kv import Setting, make_cache, reorder
 from mlx_assay.quantize.kv.layers import kind
+from tests import chance
 
 SIZES = {
     "vocab_size": 100,
@@ -67,11 +68,11 @@ LONGROPE = {
     "rope_scaling": {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16},
 }
 OWN = {"phi3 window": {"sliding_window": 70}, "phi3 longrope": LONGROPE | {"sliding_window": 70}}
-IDS = mx.array(np.random.default_rng(0).integers(0, 100, (3, 130)))
+IDS = mx.array(np.random.default_rng(chance.seed()).integers(0, 100, (3, 130)))
 
 
 def build(name, **changes):
-    mx.random.seed(0)
+    mx.random.seed(chance.seed())
     model_type = name.split()[0]
     config = SIZES | (STOCK | OWN)[name] | {"model_type": model_type} | changes
     if name in OWN:
@@ -79,7 +80,7 @@ def build(name, **changes):
     else:
         module = importlib.import_module(f"mlx_lm.models.{model_type}")
         model = module.Model(module.ModelArgs.from_dict(config))
-    model.update(tree_map(lambda w: 2 * w if w.ndim == 2 else w, model.parameters()))
+    model.update(tree_map(lambda w: mx.array(chance.nudged(2 * w)) if w.ndim == 2 else w, model.parameters()))
     model.eval()
     return model
 
@@ -100,23 +101,26 @@ def fed(model, ids, cache, last=(38, 1, 1, 20, 1)):
 def test_the_error_is_nothing_in_floats_and_grows_as_bits_fall(name):
     model = build(name)
     expected = fed(model, IDS[:1], make_cache(model))
-    errors = [np.abs(fed(model, IDS[:1], make_cache(model, setting(b))) - expected).max() for b in (16, 8, 3)]
-    assert errors[0] < 1e-4
+    floats, fine, coarse = (
+        np.abs(fed(model, IDS[:1], make_cache(model, setting(bits))) - expected) for bits in (16, 8, 3)
+    )
+    assert floats.max() < 1e-4
     if name == "falcon_h1":
-        assert {kind(cache) for cache in make_cache(model, setting(3))} == {"CacheList"} and errors[2] == 0
+        assert {kind(cache) for cache in make_cache(model, setting(3))} == {"CacheList"} and not coarse.any()
     else:
-        assert errors[0] < errors[1] < errors[2] / 5
+        # Even the finest rounding can send a token to another expert, which moves it as far as any.
+        overall = np.median if name == "gpt_oss" else np.max
+        assert overall(floats) < overall(fine) < overall(coarse) / 5
 
 
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("name", ["qwen2", "gemma3_text", "gpt_oss", "lfm2", "falcon_h1", "phi3 window"])
-def test_a_padded_row_gives_what_it_gives_alone(name, bits):
+def test_a_padded_row_gives_what_it_gives_alone(name, bits, same_codes):
     model, padding, chosen = build(name), [0, 7, 50], bits and setting(bits)
     batch = fed(model, IDS, make_cache(model, chosen, padding))
     for row, count in enumerate(padding):
         alone = fed(model, IDS[row : row + 1, count:], make_cache(model, chosen))
-        # A last-digit difference can tip a code.
-        assert np.abs(batch[row] - alone[0]).mean() < (2e-3 if bits else 1e-5)
+        np.testing.assert_allclose(batch[row], alone[0], atol=1e-4)
 
 
 def test_a_padded_batch_crosses_longropes_limit():
@@ -128,7 +132,7 @@ def test_a_padded_batch_crosses_longropes_limit():
 @pytest.mark.parametrize("padding", [None, [2, 7, 50]])
 @pytest.mark.parametrize("bits", [None, 8])
 @pytest.mark.parametrize("name", ["gemma3_text", "lfm2", "falcon_h1", "phi3 longrope"])
-def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding):
+def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding, same_codes):
     model, rows, chosen = build(name), [2, 2, 0, 1], bits and setting(bits)
     moved, straight = (
         make_cache(model, chosen, p) for p in (padding, padding and [padding[r] for r in rows])
@@ -136,8 +140,8 @@ def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding):
     model(IDS[:, :100], cache=moved)
     reorder(moved, rows)
     model(IDS[mx.array(rows), :100], cache=straight)
-    more = mx.array(np.random.default_rng(1).integers(0, 100, (4, 20)))
-    np.testing.assert_allclose(model(more, cache=moved), model(more, cache=straight), atol=5e-3)
+    more = mx.array(np.random.default_rng(chance.seed(1)).integers(0, 100, (4, 20)))
+    np.testing.assert_allclose(model(more, cache=moved), model(more, cache=straight), atol=1e-4)
 
 
 def test_stock_generation_runs_on_these_caches():
@@ -154,7 +158,7 @@ def test_stock_generation_runs_on_these_caches():
 
 def test_head_size_96_past_its_window_in_a_batch_takes_a_third_of_the_bytes():
     model = build("phi3 window", head_dim=96, sliding_window=2047, num_hidden_layers=1, num_attention_heads=1)
-    ids = mx.array(np.random.default_rng(0).integers(0, 100, (2, 2200)))
+    ids = mx.array(np.random.default_rng(chance.seed()).integers(0, 100, (2, 2200)))
     cache = make_cache(model, Setting((4,), (4,), dtype="float16"), [0, 30])
     logits = model(ids, cache=cache)
     for _ in range(3):
