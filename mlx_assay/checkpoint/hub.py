@@ -1,17 +1,18 @@
 """A Hub repo at one commit, whose files are downloaded as they are needed."""
 
 import hashlib
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
 import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from mlx_assay.checkpoint.source import FolderSource, read_range
 from mlx_assay.errors import InputError
@@ -19,6 +20,32 @@ from mlx_assay.progress import format_bytes, notice
 
 _UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _ANNOUNCED_BYTES = 50_000_000
+_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+def _resolve(repo: str, revision: str | None) -> str:
+    """The commit that `snapshot_download` would take."""
+    # Asked for no revision, a mirror may name a newer commit than the `main` that it serves.
+    resolve = partial(hub.HfApi().resolve_revision, repo, revision=revision or constants.DEFAULT_REVISION)
+    try:
+        return resolve().resolved
+    except errors.RevisionNotFoundError:
+        raise
+    except errors.HfHubHTTPError:
+        # A rate limit or an expired token does not keep anyone from what they have downloaded.
+        with suppress(errors.RevisionResolutionError):
+            return resolve(local_files_only=True).resolved
+        raise
+
+
+def _has_hash(path: Path, digests: list[str | None]) -> bool:
+    """The Hub gives a sha256 for large files, and Git's hash for the others."""
+    for wanted in filter(_HASH.fullmatch, filter(None, digests)):
+        git = hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256" if len(wanted) == 64 else git.copy).hexdigest() == wanted:
+                return True
+    return False
 
 
 class HubSource:
@@ -27,7 +54,7 @@ class HubSource:
         self._paths: dict[str, Path] = {}
         self._locks: dict[str, threading.Lock] = {}
         with self._explained():
-            self._commit = hub.HfApi().resolve_revision(repo, revision=revision).resolved
+            self._commit = _resolve(repo, revision)
             self.revision: str | None = self._commit
             self.files = self._list_files()
         for name in self.files:
@@ -38,23 +65,34 @@ class HubSource:
         with self._locks.setdefault(name, threading.Lock()):
             if name not in self._paths:
                 self._paths[name] = self._cached(name) or self._download_to_cache(name)
+                # A mirror's listing may give the size of a file's LFS pointer.
+                self.files[name] = self._paths[name].stat().st_size
         return self._paths[name]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        stop = min(stop, self.files[name])
-        if start >= stop:
+        if start >= min(stop, self.files[name]):
             return b""
-        if cached := self._cached(name):
-            return read_range(cached, start, stop)
+        if name not in self._paths and not self._cached(name) and (part := self._ranged(name, start, stop)):
+            return part
+        return read_range(self.path(name), start, stop)
+
+    def _ranged(self, name: str, start: int, stop: int) -> bytes | None:
+        """None unless the server gives exactly this range. Mirrors refuse, ignore and shorten ranges."""
+        size = self.files[name]
+        stop = min(stop, size)
         url = hub.hf_hub_url(self.id, name, revision=self._commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with self._explained(), http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
-            # A mirror may ignore the range, and answer with the whole file.
-            if response.status_code == httpx2.codes.PARTIAL_CONTENT or start == 0:
-                return next(response.iter_bytes(stop - start), b"")
-        return read_range(self.path(name), start, stop)
+        settings = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "max_retries": 1}
+        with (
+            suppress(httpx2.HTTPError, errors.OfflineModeIsEnabled),
+            http_stream_backoff("GET", url, **settings) as response,
+        ):
+            is_part = response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}"
+            is_whole = response.status_code == 200 and response.headers.get("Content-Length") == str(size)
+            if is_part or (is_whole and start == 0):
+                part = next(response.iter_bytes(stop - start), b"")
+                return part if len(part) == stop - start else None
+        return None
 
     def is_local(self, name: str) -> bool:
         return self._cached(name) is not None
@@ -67,13 +105,8 @@ class HubSource:
         if self.files[name] >= _ANNOUNCED_BYTES:
             notice(f"Downloading {name} ({format_bytes(self.files[name])})")
         with self._explained():
-            listed = self._listing[name]
             path = Path(hub.hf_hub_download(self.id, name, revision=self._commit, local_dir=local_dir))
-        # The Hub gives a sha256 for large files, and Git's hash for the others.
-        digest = hashlib.sha256() if listed.lfs else hashlib.sha1(b"blob %d\0" % listed.size)
-        with path.open("rb") as file:
-            found = hashlib.file_digest(file, lambda: digest).hexdigest()
-        if found != (listed.lfs.sha256 if listed.lfs else listed.blob_id):
+        if not self._is_intact(name, path):
             path.resolve().unlink()
             path.unlink(missing_ok=True)
             raise InputError(
@@ -81,15 +114,29 @@ class HubSource:
             )
         return path
 
+    def _is_intact(self, name: str, path: Path) -> bool:
+        """Whether a file has the hash that the listing gives, or else the one that it was served with."""
+        stated: list[str | None] = []
+        with suppress(errors.HfHubHTTPError, *_UNREACHABLE, KeyError):
+            listed = self._listing[name]
+            stated.append(listed.lfs.sha256 if listed.lfs else listed.blob_id)
+        if _has_hash(path, stated):
+            return True
+        # A mirror may list the hash of a file's LFS pointer, or none.
+        with self._explained():
+            stated.append(hub.get_hf_file_metadata(hub.hf_hub_url(self.id, name, revision=self._commit)).etag)
+        return _has_hash(path, stated[-1:]) or not any(_HASH.fullmatch(digest or "") for digest in stated)
+
     def _list_files(self) -> dict[str, int]:
+        config = self._cached("config.json") or self._cached("adapter_config.json")
         if not constants.is_offline_mode():
             with suppress(errors.CachedRepoTreeNotFoundError):
                 return {
                     file.path: file.size for file in hub.get_cached_repo_tree(self.id, revision=self._commit)
                 }
-            with suppress(*_UNREACHABLE):
+            with suppress(*_UNREACHABLE, *([errors.HfHubHTTPError] if config else [])):
                 return {name: file.size for name, file in self._listing.items()}
-        if (config := self._cached("config.json") or self._cached("adapter_config.json")) is None:
+        if config is None:
             raise errors.LocalEntryNotFoundError(self.id)
         notice(f"Offline: using the files of {self.id} that are in the cache")
         return FolderSource(config.parent).files

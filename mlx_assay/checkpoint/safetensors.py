@@ -55,8 +55,8 @@ def read_weights_start(source: Source, name: str) -> bytes:
 
 def read_header(source: Source, name: str) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """The tensors and the metadata of one file. Its data is neither read nor downloaded."""
-    size = source.files[name]
     start = read_weights_start(source, name)
+    size = source.files[name]
     data_start = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
     if data_start > size:
         raise InputError(f"{name} is truncated or is not a safetensors file. Download it again.")

@@ -1,12 +1,15 @@
 """The real client against a stand-in Hub."""
 
+from pathlib import Path
+
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 
 from mlx_assay.convert.record import read_record
 from tests import tiny
+from tests.hub import Reply
 from tests.inputs.checks import assert_refused, assert_right, config_of, converted, edited_tensors
 
 REPO = "acme/tiny"
@@ -96,3 +99,68 @@ def test_with_no_network_only_the_cache_serves(hub, source, tmp_path, logits, mo
     assert_right(REPO, tmp_path / "dropped", logits)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_right(REPO, tmp_path / "offline", logits)
+
+
+def names_a_newer_commit(hub, patch):
+    info = hub._info
+
+    def ahead(request, repo, revision=None):
+        reply = info(request, repo, revision)
+        return reply if revision else Reply(reply.body | {"sha": "f" * 40})
+
+    patch.setattr(hub, "_info", ahead)
+
+
+def answers_ranges(answer):
+    def mirror(hub, patch):
+        download = hub._download
+
+        def ranged(request, **parts):
+            if "range" not in request.headers:
+                return download(request, **parts)
+            return answer(download(request, **parts))
+
+        patch.setattr(hub, "_download", ranged)
+
+    return mirror
+
+
+def lists(change):
+    def mirror(hub, patch):
+        tree = hub._tree
+        patch.setattr(hub, "_tree", lambda *a, **k: Reply([change(entry) for entry in tree(*a, **k).body]))
+
+    return mirror
+
+
+MIRRORS = {
+    "names a newer commit than it serves": names_a_newer_commit,
+    "forbids ranges": answers_ranges(lambda reply: Reply({}, 403)),
+    "fails on ranges": answers_ranges(lambda reply: Reply({}, 502)),
+    "shortens ranges": answers_ranges(lambda reply: reply._replace(body=reply.body[:100])),
+    "lists pointers": lists(lambda entry: entry | {"lfs": None, "size": 134} if "lfs" in entry else entry),
+    "lists no hashes": lists(lambda entry: entry | {"lfs": None, "oid": ""}),
+}
+
+
+@pytest.mark.parametrize("mirror", MIRRORS)
+def test_what_the_hubs_client_fetches_from_a_mirror_converts(
+    hub, source, tmp_path, logits, mirror, monkeypatch
+):
+    repo = hub.serve(REPO, source)
+    MIRRORS[mirror](hub, monkeypatch)
+    theirs = Path(snapshot_download(REPO, cache_dir=tmp_path / "their-cache"))
+    assert (theirs / "model.safetensors").read_bytes() == repo.files["model.safetensors"]
+    repo.corrupt.add("model.safetensors")
+    assert_refused(REPO, source, "hash")
+    repo.corrupt.clear()
+    assert_right(REPO, tmp_path / "out", logits)
+
+
+@pytest.mark.parametrize("status", [401, 429])
+def test_the_cache_serves_when_the_hub_refuses(hub, source, tmp_path, logits, status):
+    hub.serve(REPO, source)
+    converted(REPO, tmp_path / "online")
+    for step in ("info", "tree", "head", "download"):
+        hub.fail(step, status, times=1000)
+    assert_right(REPO, tmp_path / "refused", logits)
