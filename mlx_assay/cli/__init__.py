@@ -6,12 +6,16 @@ so that `--help` loads nothing heavy.
 
 import importlib
 import pkgutil
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 import click
 
 from mlx_assay import __version__
+from mlx_assay.cli.output import OWES_JSON, print_json
 from mlx_assay.cli.startup import defer_mlx_lm_imports
+from mlx_assay.disk import is_out_of_room
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.progress import notice
 
@@ -20,24 +24,49 @@ Examples:
   mlx-assay convert HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 -o out
   mlx-assay generate out --prompt "Why is the sky blue?"
 
-Exit status: 0 done, 1 a check failed, 2 bad input."""
+Exit status: 0 done, 1 a check failed, 2 bad input, 130 interrupted."""
 
 
 class Commands(click.Group):
+    """Gives each way of ending its exit status, and its JSON if `--json` was asked for."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[OWES_JSON] = "--json" in args
+        with _explained(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _explained(ctx):
             return super().invoke(ctx)
-        except CheckFailed as error:
-            notice(f"Failed: {error}")
-            ctx.exit(1)
-        except InputError as error:
-            notice(f"Error: {error}")
-            ctx.exit(2)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            notice(f"Error: {error.strerror}: {error.filename}" if error.filename else f"Error: {error}")
-            ctx.exit(2)
+
+
+@contextmanager
+def _explained(ctx: click.Context) -> Iterator[None]:
+    def end(status: int, label: str, message: object) -> NoReturn:
+        notice(f"{label}: {message}")
+        if ctx.meta[OWES_JSON]:
+            print_json({"error": str(message)})
+        ctx.exit(status)
+
+    try:
+        yield
+    except CheckFailed as error:
+        end(1, "Failed", error)
+    except InputError as error:
+        end(2, "Error", error)
+    except click.ClickException as error:
+        if ctx.meta[OWES_JSON]:
+            print_json({"error": error.format_message()})
+        raise
+    except (KeyboardInterrupt, click.Abort):
+        end(130, "Stopped", "The command was interrupted.")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        cause = f"{error.strerror}: {error.filename}" if error.filename else str(error)
+        end(
+            2, "Error", f"{cause}. Make room on that disk, and try again." if is_out_of_room(error) else cause
+        )
 
 
 @click.group(

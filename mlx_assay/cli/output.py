@@ -8,10 +8,15 @@ import click
 
 from mlx_assay.progress import printable
 
+OWES_JSON = "mlx_assay.owes_json"
+"""In the context's `meta`: `--json` was given, and its one value is not printed yet."""
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value on stdout.")
 
 
 def print_json(value: Any) -> None:
+    if context := click.get_current_context(silent=True):
+        context.meta[OWES_JSON] = False
     click.echo(json.dumps(value, indent=2, default=str))
 
 

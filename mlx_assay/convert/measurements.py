@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, FiniteFloat, ValidationError
+from pydantic import BaseModel, FiniteFloat
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint.text import json_sha256, read_text
@@ -35,11 +35,15 @@ def require_text_model(job: Job) -> None:
 
 def measurements_for(job: Job) -> Measurements:
     path = _cache_path(job)
-    with suppress(OSError, ValidationError):
-        return Measurements.model_validate_json(path.read_bytes())
+    # The first line is a hash of the second, so that a damaged file is measured again.
+    with suppress(OSError, ValueError):
+        digest, text = path.read_text(encoding="utf-8").split("\n")
+        if digest == json_sha256([path.name, text]):
+            return Measurements.model_validate_json(text)
     measured = _measure(job)
+    text = measured.model_dump_json()
     try:
-        write_whole(path, measured.model_dump_json())
+        write_whole(path, f"{json_sha256([path.name, text])}\n{text}")
     except OSError as error:
         notice(f"Note: the measurements cannot be kept in {path.parent}: {error.strerror}.")
     return measured
@@ -47,8 +51,8 @@ def measurements_for(job: Job) -> Measurements:
 
 def _cache_path(job: Job) -> Path:
     text = job.options.calibration and read_text(Path(job.options.calibration).expanduser())
-    facts = [__version__, job.checkpoint.fingerprint(), text]
-    return cache_folder("sensitivity") / f"{json_sha256(facts)}.json"
+    facts = [__version__, job.checkpoint.fingerprint(), job.plan.config["dtype"], text]
+    return cache_folder("sensitivity") / json_sha256(facts)
 
 
 def _measure(job: Job) -> Measurements:

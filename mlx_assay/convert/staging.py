@@ -1,13 +1,12 @@
 """A folder is whole or absent: it is built beside its place, and renamed at the end."""
 
-import errno
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_assay.disk import locked
+from mlx_assay.disk import is_out_of_room, locked, rename_durably
 from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.progress import format_bytes, notice
 
@@ -36,6 +35,11 @@ class Stage:
 def check_vacant(output: Path) -> None:
     if output.exists() and not (output.is_dir() and all(e.name == _FINDER_FILE for e in output.iterdir())):
         raise InputError(f"{output} already holds other files. Choose another folder with -o, or remove it.")
+    # The shell would be left in a folder that no longer exists.
+    if output.exists() and output.samefile(Path()):
+        raise InputError(
+            f"{output} is the working folder, which cannot be replaced. Name one inside it, as in -o model."
+        )
     if output.is_mount():
         raise InputError(f"{output} is a mount point, which cannot be replaced. Choose a folder inside it.")
 
@@ -58,6 +62,8 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
         try:
             yield stage
             check_vacant(output)
+            (output / _FINDER_FILE).unlink(missing_ok=True)
+            rename_durably(stage.folder, output)
         except DownloadFailed as error:
             raise InputError(f"{error}\nThe same command resumes. To give up, delete {root}.") from None
         except InputError:
@@ -65,13 +71,12 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
                 shutil.rmtree(root)
             raise
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_out_of_room(error):
                 raise
             raise InputError(
-                f"The disk filled up. Make room and run the same command to resume, or delete {root}."
-            ) from None
-        (output / _FINDER_FILE).unlink(missing_ok=True)
-        stage.folder.rename(output)
+                f"The disk filled up ({error.strerror}). "
+                f"Make room and run the same command to resume, or delete {root}."
+            ) from error
         shutil.rmtree(root)
 
 

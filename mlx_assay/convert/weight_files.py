@@ -14,6 +14,7 @@ from mlx_assay.convert.shards import Shard, lay_out, shard_index
 from mlx_assay.convert.shares import Step, share_of, whole
 from mlx_assay.convert.staging import Stage
 from mlx_assay.convert.writer import Rows, create_file, element_count, intact_rows, thread_count, write_run
+from mlx_assay.disk import sync
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.progress import notice, progress
 
@@ -38,6 +39,9 @@ def write_weight_files(
     done = ranks.from_leader(_intact(shards, stage) if ranks.leads else None)
     share = share_of(steps, ranks.rank, ranks.size)
     hashes = _write(shards, _missing(share, done), weights, stage, description)
+    # Rank 0 cannot force what is still in another machine's memory to the disk.
+    for shard in () if ranks.leads else shards:
+        sync(stage.folder / shard.name)
     ranks.wait()
     if not ranks.leads:
         return {}

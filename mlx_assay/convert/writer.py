@@ -19,6 +19,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.convert.encode import Piece, encode, pieces
 from mlx_assay.convert.shards import Shard
 from mlx_assay.convert.staging import Stage
+from mlx_assay.disk import syncing
 
 Rows = tuple[str, int, int]
 """A tensor's name, and rows `[start, stop)` of it."""
@@ -56,10 +57,15 @@ def write_run(
     digest = hashlib.sha256(shard.header)
     journal = stage.work / f"{shard.name}.{os.urandom(8).hex()}.journal"
     # In this order, a rank left over from another job fails on the journal before it touches the new file.
-    with (stage.folder / shard.name).open("r+b", buffering=0) as file, journal.open("xb", buffering=0) as log:
+    with (
+        (stage.folder / shard.name).open("r+b", buffering=0) as file,
+        journal.open("xb", buffering=0) as log,
+        syncing(file.fileno()) as wrote,
+    ):
         # Scales and biases follow all of a tensor's codes in the file, so their hashing waits.
         waiting: list[list[np.ndarray]] = []
         for portion, piece, (first, *later) in _write_pieces(shard, portions, weights, file):
+            wrote(first.size)
             digest.update(first.data)
             waiting.append(later)
             advance(element_count(piece))

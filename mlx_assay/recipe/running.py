@@ -3,11 +3,13 @@
 import difflib
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlx_assay.checkpoint.source import open_source
+from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.convert.record import read_record
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.progress import notice
 from mlx_assay.publish import publish
@@ -56,7 +58,8 @@ def run_recipe(
     model = Origin.of(opened.id, None).id.rpartition("/")[2]
     repos = _repos(publishing, model, list(chosen), dry_run) if publishing else {}
 
-    outcomes = [Outcome(label, output.expanduser() / f"{model}-{label}") for label in chosen]
+    folders = {label: output.expanduser() / f"{model}-{label}" for label in recipe.variants}
+    outcomes = [Outcome(label, folders[label]) for label in chosen]
     for number, outcome in enumerate(outcomes, 1):
         label, folder = outcome.variant, outcome.folder
         notice(f"Variant {number} of {len(outcomes)}: {label}")
@@ -72,9 +75,21 @@ def run_recipe(
             outcome.status = "failed" if isinstance(error, CheckFailed) else "error"
             outcome.problem = str(error)
             notice(f"{label}: {error}")
-    page = output.expanduser() / f"{model}-compare.html"
-    verified = {outcome.folder: chosen[outcome.variant] for outcome in outcomes if outcome.bytes is not None}
-    return Run(outcomes, _compare(verified, page))
+    # The page is the whole recipe's, so it keeps the variants that earlier runs made.
+    unverified = {outcome.folder for outcome in outcomes if outcome.bytes is None}
+    made = {
+        folders[label]: variant
+        for label, variant in recipe.variants.items()
+        if folders[label] not in unverified and _is_from(folders[label], opened)
+    }
+    return Run(outcomes, _compare(made, output.expanduser() / f"{model}-compare.html", trust_remote_code))
+
+
+def _is_from(folder: Path, source: Source) -> bool:
+    with suppress(InputError):
+        if record := read_record(folder):
+            return (record.source, record.revision) == (source.id, source.revision)
+    return False
 
 
 def _chosen(recipe: Recipe, names: Sequence[str], trust_remote_code: bool) -> dict[str, Variant]:
@@ -114,12 +129,12 @@ def _repos(publishing: Publishing, model: str, variants: list[str], dry_run: boo
     return dict(zip(variants, names, strict=True))
 
 
-def _compare(verified: dict[Path, Variant], page: Path) -> Path | None:
+def _compare(verified: dict[Path, Variant], page: Path, trusted: bool) -> Path | None:
     if not verified:
         return None
     # On the first variant's probes, for which the reference has run already.
     first = next(iter(verified.values()))
-    text, image, trusted = first.gates.text, first.gates.image, first.trust_remote_code
+    text, image = first.gates.text, first.gates.image
     try:
         compare(list(verified), text=text, image=image, output=page, trust_remote_code=trusted)
     except (CheckFailed, InputError) as error:

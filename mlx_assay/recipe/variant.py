@@ -9,12 +9,11 @@ from typing import Any
 import tomli_w
 
 from mlx_assay.checkpoint.text import read_text
-from mlx_assay.convert.adapter_kept import check_adapter_kept
 from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import Job, plan_job
 from mlx_assay.convert.recipe_file import RECIPE, recipe_of
 from mlx_assay.convert.record import RECORD, read_record
-from mlx_assay.disk import write_whole
+from mlx_assay.disk import rename_durably, sync, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.quantize.kv import setting as kv
@@ -31,7 +30,6 @@ def make_variant(source: str, revision: str | None, name: str, variant: Variant,
     job = plan_job(source, revision, variant.options)
     job.announce_notes()
     _write_or_replace(job, folder)
-    check_adapter_kept(job, folder)
     _write_recipe(job, name, variant, folder)
     report = _report(variant, folder)
     if report.passed and variant.kv and not (folder / kv.PROFILE).is_file():
@@ -54,6 +52,10 @@ def _write_or_replace(job: Job, folder: Path) -> None:
         notice(f"{folder} came from another source or other options, and is made anew")
         if (earlier := read_record(new)) and earlier.fingerprint != job.fingerprint():
             shutil.rmtree(new)
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise InputError(
+                f"{folder} holds the working folder, and cannot be replaced. Run from outside it."
+            )
         write_folder(job, new)
         folder.rename(old)
         _finish_swap(folder, new, old)
@@ -64,12 +66,13 @@ def _finish_swap(folder: Path, new: Path, old: Path) -> None:
     if not old.is_dir():
         return
     if not folder.exists():
-        new.rename(folder)
+        rename_durably(new, folder)
     if record := read_record(old):
         ours = {*_DERIVED, *(Path(name).parts[0] for name in record.files)}
         for entry in old.iterdir():
             if entry.name not in ours:
                 entry.replace(folder / entry.name)
+        sync(folder)
     shutil.rmtree(old)
 
 

@@ -1,11 +1,13 @@
 """PyTorch's results, kept on disk by source and probe, so that a second folder costs no second pass."""
 
+import json
 import os
 import shutil
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -15,13 +17,15 @@ import numpy as np
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.text import json_sha256
-from mlx_assay.disk import cache_folder
+from mlx_assay.disk import cache_folder, is_out_of_room, locked, write_array
 from mlx_assay.errors import InputError
 from mlx_assay.verify.probes import Probe
 
-FORMAT = 1
+FORMAT = 2
+_CHECKSUMS = "checksums.json"
 _BOUND_VARIABLE, _DEFAULT_GB = "MLX_ASSAY_CACHE_GB", 4
-_ABANDONED_SECONDS = 86400
+# A draft is locked a moment after it is made.
+_ABANDONED_SECONDS = 60
 
 
 class Arrays:
@@ -37,7 +41,7 @@ class Arrays:
         return np.load(self.folder / f"{name}.npy", mmap_mode="r")
 
     def __setitem__(self, name: str, array: np.ndarray) -> None:
-        np.save(self.folder / f"{name}.npy", array)
+        write_array(self.folder / f"{name}.npy", array)
 
 
 class Request(NamedTuple):
@@ -52,68 +56,125 @@ class Request(NamedTuple):
     """Store only this many further tokens, as `ids`."""
 
 
+class ReferenceCache:
+    """The cache as one run sees it. An entry that the run uses is checked first, and locked until it ends."""
+
+    def __init__(self, root: Path, locks: ExitStack) -> None:
+        self._root, self._locks = root, locks
+        self._held: dict[str, Arrays] = {}
+
+    def get(self, key: str) -> Arrays | None:
+        """None if the entry is absent, or is not as it was written."""
+        entry = self._root / key
+        with suppress(OSError, ValueError), ExitStack() as lock:
+            if key not in self._held:
+                lock.enter_context(locked(entry, wait=True, shared=True))
+                if json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry, key):
+                    os.utime(entry)
+                    self._locks.push(lock.pop_all())
+                    self._held[key] = Arrays(entry)
+        return self._held.get(key)
+
+    def draft(self) -> Arrays:
+        """A place for a new entry. It goes when the run ends, unless it was stored."""
+        folder = Path(tempfile.mkdtemp(dir=self._root, prefix="."))
+        self._locks.callback(shutil.rmtree, folder, ignore_errors=True)
+        self._locks.enter_context(locked(folder, wait=True, shared=True))
+        return Arrays(folder)
+
+    def store(self, key: str, draft: Arrays) -> None:
+        (draft.folder / _CHECKSUMS).write_text(json.dumps(_checksums(draft.folder, key)))
+        _evict(self._root / key)
+        # If another run is using an entry of this name, this run keeps to its draft.
+        with suppress(OSError):
+            draft.folder = draft.folder.rename(self._root / key)
+        self._held[key] = draft
+
+
+def _checksums(entry: Path, key: str) -> dict[str, int]:
+    """CRC-32 finds damage at several gigabytes a second. Nobody forges their own cache."""
+    checksums = {}
+    for path in entry.glob("[!.]*.npy"):
+        checksum = zlib.crc32(key.encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+        checksums[path.name] = checksum
+    return checksums
+
+
 class Expected:
-    def __init__(self, source: Checkpoint, root: Path, trust_remote_code: bool) -> None:
-        self._source, self._root, self._trusted = source, root, trust_remote_code
+    def __init__(self, source: Checkpoint, cache: ReferenceCache, trust_remote_code: bool) -> None:
+        self._source, self._cache, self._trusted = source, cache, trust_remote_code
         self._key = [FORMAT, __version__, version("torch"), version("transformers"), source.fingerprint()]
+        self._key.append(source.config)
 
     def get(self, requests: Sequence[Request]) -> list[Arrays]:
-        entries = [self._entry(request) for request in requests]
-        if missing := {e: request for e, request in zip(entries, requests, strict=True) if not e.is_dir()}:
-            from mlx_assay.verify.recorder import record
+        keys = [json_sha256([*self._key, request.probe.digest(), *request[1:]])[:32] for request in requests]
+        missing = {
+            key: wanted for key, wanted in zip(keys, requests, strict=True) if not self._cache.get(key)
+        }
+        if missing:
+            self._record(missing)
+        return [arrays for key in keys if (arrays := self._cache.get(key))]
 
-            with tempfile.TemporaryDirectory(dir=self._root, prefix=".") as partial:
-                for entry in missing:
-                    Path(partial, entry.name).mkdir()
-                wanted = [(request, Arrays(Path(partial, entry.name))) for entry, request in missing.items()]
-                try:
-                    record(self._source, wanted, trust_remote_code=self._trusted)
-                except (InputError, OSError):
-                    raise
-                except Exception as error:  # transformers and a checkpoint's own code may raise anything.
-                    cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
-                    raise InputError(
-                        f"PyTorch cannot run the source ({cause}). Check that transformers opens it."
-                    ) from error
-                for entry in missing:
-                    with suppress(OSError):  # Another process has stored the same.
-                        Path(partial, entry.name).rename(entry)
-        for entry in entries:
-            os.utime(entry)
-        return [Arrays(entry) for entry in entries]
+    def _record(self, requests: dict[str, Request]) -> None:
+        from mlx_assay.verify.recorder import record
 
-    def _entry(self, request: Request) -> Path:
-        return self._root / json_sha256([*self._key, request.probe.digest(), *request[1:]])[:32]
+        drafts = {key: self._cache.draft() for key in requests}
+        try:
+            wanted = [(requests[key], draft) for key, draft in drafts.items()]
+            record(self._source, wanted, trust_remote_code=self._trusted)
+        except (InputError, OSError):
+            raise
+        except Exception as error:  # transformers and a checkpoint's own code may raise anything.
+            cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
+            raise InputError(
+                f"PyTorch cannot run the source ({cause}). Check that transformers opens it."
+            ) from error
+        for key, draft in drafts.items():
+            self._cache.store(key, draft)
 
 
 @contextmanager
-def reference_cache() -> Iterator[Path]:
-    """The cache's folder. On leaving, the entries that were used longest ago go until it fits its bound."""
+def reference_cache() -> Iterator[ReferenceCache]:
+    """On leaving, the entries that were used longest ago go until the cache fits its bound."""
     try:
         bound = float(os.environ.get(_BOUND_VARIABLE) or _DEFAULT_GB) * 1e9
-    except ValueError:
-        raise InputError(f"{_BOUND_VARIABLE} must be a number of gigabytes, such as 4.") from None
+    except ValueError as error:
+        raise InputError(f"{_BOUND_VARIABLE} must be a number of gigabytes, such as 4.") from error
     root = cache_folder("reference")
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
-    if not os.access(root, os.W_OK):
-        with tempfile.TemporaryDirectory(prefix="mlx-assay-") as temporary:
-            yield Path(temporary)
-        return
-    try:
-        yield root
-    finally:
-        with suppress(FileNotFoundError):  # Another process is trimming too.
-            _trim(root, bound)
+    with ExitStack() as stack:
+        if os.access(root, os.W_OK):
+            stack.callback(_trim, root, bound)
+        else:
+            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlx-assay-")))
+        try:
+            yield ReferenceCache(root, stack)
+        except OSError as error:
+            if not (is_out_of_room(error) and Path(error.filename or "").is_relative_to(root)):
+                raise
+            raise InputError(
+                f"The disk has no room for the reference cache in {root} ({error.strerror}). "
+                "Make room, or set XDG_CACHE_HOME to a folder on another disk."
+            ) from error
 
 
 def _trim(root: Path, bound: float) -> None:
-    for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
-        if entry.name.startswith("."):
-            surplus = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
-        else:
-            bound -= sum(file.stat().st_size for file in entry.glob("*.npy"))
-            surplus = bound < 0
-        if surplus:
-            # Renamed first, so that a kill leaves no entry that lacks some of its arrays.
-            shutil.rmtree(entry.rename(entry.with_name(f".{entry.name.lstrip('.')}")), ignore_errors=True)
+    with suppress(FileNotFoundError):  # Another process is trimming too.
+        for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
+            if entry.name.startswith("."):
+                surplus = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
+            else:
+                bound -= sum(file.stat().st_size for file in entry.glob("*.npy"))
+                surplus = bound < 0
+            if surplus:
+                _evict(entry)
+
+
+def _evict(entry: Path) -> None:
+    """Unless a run is using it. What a kill leaves of it no longer matches its checksums."""
+    with suppress(OSError), locked(entry, wait=False):
+        shutil.rmtree(entry)

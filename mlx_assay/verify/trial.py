@@ -9,7 +9,7 @@ from mlx_assay.checkpoint.config import text_section
 from mlx_assay.errors import InputError
 from mlx_assay.models.load import load_tokenizer
 from mlx_assay.verify import probes
-from mlx_assay.verify.expected import Arrays, Expected, Request
+from mlx_assay.verify.expected import Arrays, Expected, ReferenceCache, Request
 from mlx_assay.verify.lengths import context_length, length_probes
 from mlx_assay.verify.probes import Probe
 from mlx_assay.verify.report import Check
@@ -51,7 +51,7 @@ class Trial:
         return self.tokenizer.decode(ids) if self.tokenizer is not None else "".join(f"[{i}]" for i in ids)
 
 
-def prepare(subject: Subject, cache: Path, ask: Ask) -> Trial:
+def prepare(subject: Subject, cache: ReferenceCache, ask: Ask) -> Trial:
     source, family = subject.source.checkpoint, subject.source.family
     predicts = subject.predicts_tokens
     if ask.image and (not family.image_inputs or subject.lost_sight):

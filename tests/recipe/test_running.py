@@ -179,3 +179,13 @@ def test_a_phi_recipe_passes_on_a_stand_in(name, save):
     save(Path("phi"))
     result = tiny.run("run", name, "--source", "phi", "--json")
     assert set(statuses(result).values()) == {"passed"}, result.stderr
+
+
+def test_one_variant_alone_keeps_the_others_in_the_comparison(source):
+    recipe = (
+        f'source = "{source}"\n[variants.narrow]\nbits = 6\n[variants.wide]\nbits = 8\n[variants.never]\n'
+    )
+    for name in ("narrow", "wide"):
+        assert run(recipe, "--variant", name).exit_code == 0
+    page = Path("made/base-compare.html").read_text()
+    assert [name in page for name in ("base-narrow", "base-wide", "base-never")] == [True, True, False]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from mlx_assay.checkpoint import LazyTensor
-from mlx_assay.disk import written_whole
+from mlx_assay.disk import write_array, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.calibration.rounding import Rounded
 from mlx_assay.quantize.calibration.target import Target
@@ -47,7 +47,8 @@ class Workspace:
         for part, arrays in parts.items():
             whole = np.concatenate([array.reshape(-1) for array in arrays])
             name = f"{target.name.removesuffix('weight')}{part}"
-            np.save(self.folder / f"{name}.npy", whole.reshape(*target.weight.shape[:-1], -1))
+            with written_whole(self.folder / f"{name}.npy") as unfinished:
+                write_array(unfinished, whole.reshape(*target.weight.shape[:-1], -1))
 
 
 def kept_tensors(folder: Path) -> dict[str, LazyTensor]:
