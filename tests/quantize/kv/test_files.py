@@ -10,10 +10,11 @@ from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.files import read_file
 from mlx_assay.quantize.kv.layers import kind, tokens_in_order
 from mlx_assay.quantize.kv.prompts import convert_prompt
+from tests import chance
 
 
 def noise(seed, tokens=6, size=64, rows=1):
-    return mx.random.normal((rows, 2, tokens, size), key=mx.random.key(seed)).astype(mx.float16)
+    return chance.normal((rows, 2, tokens, size), seed).astype(mx.float16)
 
 
 K, V, STATE = noise(0), noise(1), mx.ones((1, 3, 8))
