@@ -1,11 +1,14 @@
 """Training examples from text or JSONL, and the batches of each step."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_assay.adapters.tokens import token_ids
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, Config, json_lines, read_text
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
@@ -27,45 +30,60 @@ class Encoder(NamedTuple):
 
     def read(self, path: Path) -> list[Example]:
         text = read_text(path)
-        if not text.strip():
+        if not text or text.isspace():
             raise InputError(f"{path} is empty. Give a text or JSONL file.")
         if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
             raise InputError(f"{path} is a table, and only text and JSONL are read. {_FORMS}")
+        # Each id is one object, so that a token takes 8 bytes and not 40.
+        shared: dict[int, int] = {}
+
+        def compact(example: Example) -> Example:
+            ids = example.ids[: self.max_length]
+            return example._replace(ids=tuple(map(shared.setdefault, ids, ids)))
+
         if path.suffix.lower() not in JSON_LINES_SUFFIXES and not text.lstrip().startswith('{"'):
-            return list(self._windows(text))
+            return list(map(compact, self._windows(text)))
         examples, cut = [], []
         for number, row in json_lines(text, path, _FORMS):
             for example in self._examples(row, f"Line {number} of {path}"):
                 if len(example.ids) > self.max_length:
                     cut.append(number)
-                examples.append(example._replace(ids=example.ids[: self.max_length]))
+                examples.append(compact(example))
         if cut:
             notice(f"Note: {len(cut)} chats in {path} are cut at {self.max_length} tokens (line {cut[0]}).")
         return examples
 
-    def _examples(self, row: Config, where: str) -> list[Example]:
+    def _examples(self, row: Config, where: str) -> Iterable[Example]:
         match row:
             case {"messages": [_, *_] as messages}:
                 return [self._chat(messages, row.get("tools"), where)]
             case {"prompt": str(prompt), "completion": str(completion)} if completion:
                 if not self.tokenizer.chat_template:
-                    start = self.tokenizer.encode(prompt)
-                    return [self._masked(self._encode(prompt + completion), start, where)]
+                    start = self._start(token_ids(self.tokenizer, prompt))
+                    return [self._masked(self._start(self._encode(prompt + completion)), start, where)]
                 turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
                 return [self._chat(turns, row.get("tools"), where)]
             case {"text": str(text)} if text.strip():
-                return list(self._windows(text))
+                return self._windows(text)
         raise InputError(f"{where} holds no text to train on. {_FORMS}")
 
-    def _encode(self, text: str) -> list[int]:
-        ids, end = self.tokenizer.encode(text, verbose=False), self.tokenizer.eos_token_id
-        return ids if end is None or ids[-1:] == [end] else [*ids, end]
+    def _encode(self, text: str) -> Iterator[int]:
+        last, end = None, self.tokenizer.eos_token_id
+        for last in token_ids(self.tokenizer, text):
+            yield last
+        if end is not None and last != end:
+            yield end
+
+    def _start(self, ids: Iterator[int]) -> list[int]:
+        """As many as an example holds, and one more to show that it is cut."""
+        return list(islice(ids, self.max_length + 1))
 
     def _windows(self, text: str) -> Iterator[Example]:
         """Neighbours share a token, so that every token but the first is learnt once."""
         ids = self._encode(text)
-        for start in range(0, len(ids) - 1, self.max_length - 1):
-            yield Example(tuple(ids[start : start + self.max_length]), 1)
+        window = tuple(islice(ids, 1))
+        while len(window := (*window[-1:], *islice(ids, self.max_length - 1))) > 1:
+            yield Example(window, 1)
 
     def _chat(self, messages: Sequence[Any], tools: Any, where: str) -> Example:
         from jinja2 import TemplateError
@@ -87,7 +105,8 @@ class Encoder(NamedTuple):
             raise InputError(f"{where} must end with the assistant's reply to a message, for --mask-prompt.")
 
         def encode(turns: Sequence[Any], **settings: bool) -> list[int]:
-            return self.tokenizer.apply_chat_template(turns, tools=tools, return_dict=False, **settings)
+            text = self.tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **settings)
+            return self._start(token_ids(self.tokenizer, text, add_special_tokens=False))
 
         try:
             prompt = encode(messages[:-1], add_generation_prompt=True) if self.mask_prompt else []
@@ -127,6 +146,13 @@ def read_splits(data: Path, validation: Path | None, encoder: Encoder) -> tuple[
             f"{data} is too short to train and validate on. Add examples, or lower --max-length."
         )
     return examples, held_out
+
+
+def examples_sha256(examples: Iterable[Example]) -> str:
+    digest = hashlib.sha256()
+    for ids, first_target in examples:
+        digest.update(np.array((len(ids), first_target, *ids), "<u4"))
+    return digest.hexdigest()
 
 
 def batch_at(examples: Sequence[Example], step: int, size: int, seed: int) -> list[Example]:

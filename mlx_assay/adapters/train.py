@@ -18,7 +18,7 @@ from mlx_lm.tuner.lora import LoRALinear
 from mlx_lm.tuner.trainer import default_loss
 
 from mlx_assay import __version__
-from mlx_assay.adapters.data import Encoder, Example, batch_at, padded, read_splits
+from mlx_assay.adapters.data import Encoder, Example, batch_at, examples_sha256, padded, read_splits
 from mlx_assay.adapters.history import HISTORY, History, read_history
 from mlx_assay.adapters.mlx_layout import mlx_config
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
@@ -72,7 +72,12 @@ def train_adapter(
     checkpoint = open_checkpoint(model)
     encoder = Encoder(load_tokenizer(checkpoint.folder()), settings.max_length, settings.mask_prompt)
     examples, held_out = read_splits(data, validation, encoder)
-    facts = [__version__, checkpoint.fingerprint(), asdict(settings), examples, held_out]
+    facts = [
+        __version__,
+        checkpoint.fingerprint(),
+        asdict(settings),
+        *map(examples_sha256, (examples, held_out)),
+    ]
     fingerprint = json_sha256(facts)
     if (done := read_history(output / HISTORY)) and done.fingerprint == fingerprint:
         notice(f"{output} is up to date")

@@ -6,6 +6,7 @@ import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.errors import CheckFailed
+from mlx_assay.progress import format_bytes
 
 _PATH = click.Path(path_type=Path)
 
@@ -69,7 +70,9 @@ def convert(adapter: str, output: Path, base: str | None, layout: str | None, as
 @click.option("-o", "--output", type=_PATH, default="merged", metavar="DIR", show_default=True)
 @click.option("--revision", metavar="R", help="A branch, tag or commit of the model's Hub repo.")
 @click.option("--dtype", type=click.Choice(("bfloat16", "float16", "float32"), case_sensitive=False))
-@click.option("--bits", type=int, metavar="N", help="Quantize the result. Default: the model's own widths.")
+@click.option(
+    "--bits", type=int, metavar="N", help="Default: the model's widths, or wider to keep the update."
+)
 @click.option("--group-size", type=int, help="32, 64 (default) or 128.")
 @click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized model.")
 @click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
@@ -84,7 +87,9 @@ def merge(model: str, adapter: str, output: Path, no_verify: bool, as_json: bool
     if as_json:
         print_json(vars(merged) | {"report": merged.report and merged.report.model_dump(mode="json")})
     else:
-        print_text(f"{merged.folder}: merged")
+        print_text(f"{merged.folder}: merged, {format_bytes(merged.bytes)}")
+        if merged.update_kept is not None:
+            print_text(f"It keeps {merged.update_kept:.0%} of the adapter's update")
         if merged.peft_error is not None:
             print_text(f"The merge's logits are within {merged.peft_error:.1e} of PEFT's")
         if merged.report:

@@ -50,7 +50,9 @@ _FLAGS = [
     ),
     click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized source."),
     click.option("--cap-context", is_flag=True, help="Keep LongRoPE's short context, where mlx-lm is exact."),
-    click.option("--adapter", metavar="DIR", help="Merge this LoRA adapter first."),
+    click.option(
+        "--adapter", metavar="DIR", help="Merge this LoRA adapter first. `none` leaves out the source's own."
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run."),
 ]
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from mlx_assay.convert.across import prepared
-from mlx_assay.convert.adapter_kept import check_adapter_kept
 from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
@@ -42,8 +41,5 @@ def convert(
         if ranks.leads:
             job.announce_notes()
         record = write_folder(job, folder, ranks, streamed=stream)
-    # A streamed source is gone by now.
-    if ranks.leads and not stream:
-        check_adapter_kept(job, folder)
     size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
     return Conversion(folder, size, job.plan.bits_per_weight, record.files, job.plan.notes)

@@ -11,6 +11,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
 
 METHODS = ("rtn", "calibrated")
+NO_ADAPTER = "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +33,15 @@ class Options:
     dequantize: bool = False
     cap_context: bool = False
     adapter: str | Path | None = None
+    """`none` leaves aside an adapter that lies beside the weights."""
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", tuple(self.rules))
+        if isinstance(self.adapter, str) and self.adapter.lower() == NO_ADAPTER:
+            object.__setattr__(self, "adapter", NO_ADAPTER)
         # The folder's record names these, and is read from other working directories.
-        for name in ("adapter", "calibration"):
+        for name in ("calibration",) if self.adapter == NO_ADAPTER else ("adapter", "calibration"):
             if (given := getattr(self, name)) and (path := Path(given).expanduser()).exists():
                 object.__setattr__(self, name, str(path.resolve()))
         for flag, value, choices in (

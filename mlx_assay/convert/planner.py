@@ -32,7 +32,10 @@ def make_plan(
     model: nn.Module,
     weights: Mapping[str, MappedTensor],
     options: Options,
+    fixed: Mapping[str, PlannedTensor] | None = None,
 ) -> Plan:
+    """The tensors in `fixed` are planned already."""
+    fixed = fixed or {}
     packed = {} if options.dequantize else {name: w.packed for name, w in weights.items() if w.packed}
     quantizes = bool(packed or options.width or any(rule.width for rule in options.parsed_rules))
     dtype = _model_dtype(config, weights, options, quantizes)
@@ -61,11 +64,12 @@ def make_plan(
         tensor for tensor in tensors if tensor.name.endswith(".weight") and tensor.module in modules
     ]
     wanted = _wanted_widths(quantizable, model, modules, packed, options)
+    wanted |= {name: tensor.width for name, tensor in fixed.items()}
     widths = {tensor.name: _fitted(wanted[tensor.name], tensor.shape[-1]) for tensor in quantizable}
     config = with_stop_ids(config, checkpoint) | {"dtype": dtype.name, "torch_dtype": dtype.name}
     plan = Plan(
         config,
-        tuple(replace(tensor, width=widths.get(tensor.name)) for tensor in tensors),
+        tuple(fixed.get(each.name) or replace(each, width=widths.get(each.name)) for each in tensors),
         tuple(checkpoint.companions),
         (
             *checkpoint.notes,

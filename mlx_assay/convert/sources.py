@@ -1,5 +1,6 @@
 """From a source to the model that it describes, with every weight in place and still unread."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -8,14 +9,15 @@ import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
 from mlx_assay.checkpoint.companions import check_companion
-from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, read_adapter, with_adapter
+from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter, read_adapter, with_adapter
+from mlx_assay.checkpoint.lora.beside import holds_adapter
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.shards import has_weights
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.checkpoint.tied import with_tie_settled
 from mlx_assay.convert.dequantize import dequantized
-from mlx_assay.convert.options import Options
+from mlx_assay.convert.options import NO_ADAPTER, Options
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import is_tied
 from mlx_assay.models.family import Family, family_for
@@ -38,19 +40,15 @@ def float_source(
     files = open_source(source, revision) if isinstance(source, str | Path) else source
     dtype = FLOAT_DTYPES[options.dtype] if options.dtype else None
     is_adapter = ADAPTER_CONFIG in files.files and not (CONFIG in files.files and has_weights(files))
-    # transformers applies a PEFT adapter that lies beside the weights. mlx-lm leaves its own aside.
-    has_adapter = ADAPTER_CONFIG in files.files and any(n.startswith("adapter_model.") for n in files.files)
-    adapters = [read_adapter(files)] if is_adapter or has_adapter else []
-    checkpoint = _as_floats(
-        _base_of(files, adapters[0].base) if is_adapter else open_checkpoint(files), options
-    )
+    if is_adapter and options.adapter == NO_ADAPTER:
+        raise InputError(
+            f"{files.id} holds only an adapter. Leave out --adapter none, or give its base model."
+        )
+    own = read_adapter(files) if is_adapter else None
+    checkpoint = _as_floats(_base_of(files, own.base) if own else open_checkpoint(files), options)
     if not merges:
         return checkpoint
-    notes = [f"The adapter in {files.id} is merged in."] if adapters else []
-    if options.adapter and not (adapters and open_source(options.adapter).id == files.id):
-        adapters.append(read_adapter(open_source(options.adapter)))
-    if ADAPTER_CONFIG in files.files and not adapters:
-        notes.append(f"{ADAPTER_CONFIG} is left aside. If its adapter belongs in the model, add --adapter.")
+    adapters, notes = _adapters(files, own, options)
     for adapter in adapters:
         # A changed weight loses its codes, and keeps its width.
         checkpoint = replace(with_adapter(checkpoint, adapter, dtype), packed=checkpoint.packed)
@@ -60,6 +58,53 @@ def float_source(
     # A folder's record must name what opens this model again, and the base alone would not.
     checkpoint.source.id, checkpoint.source.revision = files.id, files.revision
     return replace(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
+def _adapters(files: Source, own: Adapter | None, options: Options) -> tuple[list[Adapter], list[str]]:
+    """Those to merge, in order, and what to say of it. `own` is the source, if that is only an adapter."""
+    if options.adapter == NO_ADAPTER:
+        return [], []
+    given = [open_adapter(options.adapter)] if options.adapter else []
+    others = [adapter for adapter in given if adapter.source.id != files.id]
+    # transformers applies a PEFT adapter that lies beside the weights. mlx-lm leaves its own aside.
+    if not own and ADAPTER_CONFIG in files.files and any(n.startswith("adapter_model.") for n in files.files):
+        own = read_adapter(files)
+        is_held = _is_held(files, own)
+        if is_held:
+            return others, [f"The weights in {files.id} hold its adapter already, so it is not merged again."]
+        if is_held is None and others == given:
+            raise _ambiguous(files, own)
+    if own:
+        return [own, *others], [f"The adapter in {files.id} is merged in."]
+    if ADAPTER_CONFIG in files.files and not given:
+        return [], [f"{ADAPTER_CONFIG} is left aside. If its adapter belongs in the model, add --adapter."]
+    return given, []
+
+
+def _is_held(files: Source, adapter: Adapter) -> bool | None:
+    if not adapter.base:
+        return None
+    model = _as_floats(open_checkpoint(files), Options())
+    try:
+        return holds_adapter(model, _as_floats(open_checkpoint(adapter.base), Options()), adapter)
+    except InputError:
+        return None
+
+
+def _ambiguous(files: Source, adapter: Adapter) -> InputError:
+    source = shlex.quote(files.id)
+    command = f"mlx-assay convert {source}" + (f" --revision {files.revision}" if files.revision else "")
+    base = (
+        f"Its base model, {adapter.base!r}, is not at hand or does not tell"
+        if adapter.base
+        else "It names no base"
+    )
+    return InputError(
+        f"{files.id} holds an adapter beside weights that may have it merged in already. "
+        f"{base}. Which is meant?\n"
+        f"  The weights as they are:   {command} --adapter {NO_ADAPTER}\n"
+        f"  The adapter added to them: {command} --adapter {source}"
+    )
 
 
 def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:

@@ -62,7 +62,10 @@ def with_adapter(
         if name in tensors and tensors[name].shape != tensor.shape:
             _require_one_vocabulary(tensors, name)
             config = with_setting(config, "vocab_size", tensors[name].shape[0])
-    source = AdaptedSource(checkpoint.source, adapter.source)
+    changed = frozenset(
+        name for name, tensor in tensors.items() if tensor is not checkpoint.tensors.get(name)
+    )
+    source = AdaptedSource(checkpoint.source, adapter.source, changed)
     return replace(checkpoint, source=source, config=config, tensors=tensors)
 
 
@@ -152,7 +155,9 @@ def _merge_into(
 class AdaptedSource:
     """The base's files, with the adapter's tokenizer if it was saved with one."""
 
-    def __init__(self, base: Source, adapter: Source) -> None:
+    def __init__(self, base: Source, adapter: Source, changed: frozenset[str]) -> None:
+        self.changed: frozenset[str] = changed | base.changed if isinstance(base, AdaptedSource) else changed
+        """The tensors that differ from those in the files."""
         self.id, self.revision = base.id, base.revision
         self._holders = dict.fromkeys(base.files, base)
         if adapter.files.keys() & {"tokenizer.json", "tokenizer.model"}:
