@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
@@ -18,7 +19,7 @@ from mlx_assay.models.load import lazy_model, load_tokenizer
 from mlx_assay.progress import notice, progress
 from mlx_assay.quantize.kv.files import LAYOUTS, PromptFile, check_writable, is_finite, read_file, write_file
 from mlx_assay.quantize.kv.files.fit import OWN_LAYOUT, cast, describe, fitted
-from mlx_assay.quantize.kv.files.matching import adopted, check_model
+from mlx_assay.quantize.kv.files.matching import adopted, check_model, model_name
 from mlx_assay.quantize.kv.files.origin import Origin, fingerprint
 from mlx_assay.quantize.kv.files.tidy import position, tidy
 from mlx_assay.quantize.kv.layers import kind, make_cache, quantize_cache
@@ -76,7 +77,7 @@ def save_prompt(
             if not start and not nearest:
                 for_file(nearest)
             advance(_PREFILL_TOKENS)
-    file = PromptFile(for_file(nearest), layout, _names(checkpoint))
+    file = PromptFile(for_file(nearest), layout, _names(checkpoint, folder))
     if not all(map(is_finite, file.caches)):
         raise CheckFailed("The model gives NaN or infinity. `mlx-assay verify` finds the layer that does.")
     if layout != OWN_LAYOUT:
@@ -102,8 +103,13 @@ def convert_prompt(
         checkpoint = open_checkpoint(model)
         if file.origin:
             check_model(path, file, checkpoint)
-        file.metadata |= _names(checkpoint)
+        file.metadata |= _names(checkpoint, model)
         file.origin = file.origin or Origin(weights=fingerprint(checkpoint))
+    elif named := file.metadata.get("model"):
+        file.metadata["model"] = model_name(named)
+        # The weights can no longer be found by their path, so their fingerprint takes its place.
+        if not file.origin and file.metadata["model"] != named and Path(named, CONFIG).is_file():
+            file.origin = Origin(weights=fingerprint(open_checkpoint(named)))
     caches = fitted(file.caches, layout, bits, nearest=nearest)
     return _written(output, replace(file, caches=caches, layout=layout))
 
@@ -150,9 +156,10 @@ def _checked_request(output: str | Path, layout: str, bits: int | None) -> Path:
     return output
 
 
-def _names(checkpoint: Checkpoint) -> dict[str, str]:
+def _names(checkpoint: Checkpoint, given: str | Path) -> dict[str, str]:
     """The entries that `mlx_lm.generate` needs."""
-    return {"model": checkpoint.source.id, "tokenizer_config": "{}"}
+    source = checkpoint.source
+    return {"model": source.id if source.revision else model_name(given), "tokenizer_config": "{}"}
 
 
 def _written(output: Path, file: PromptFile) -> Saved:

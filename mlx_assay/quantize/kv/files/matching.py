@@ -18,6 +18,19 @@ from mlx_assay.quantize.kv.files.tidy import BATCH_KINDS, arrays_of, leaves, pos
 from mlx_assay.quantize.kv.layers import kind, make_cache
 
 
+def model_name(given: str | Path) -> str:
+    """For the entry `model`, which mlx-lm opens and holds against its --model. It is never absolute."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111  (unlike pathlib, it takes any text)
+    if not path.is_absolute():
+        return str(given)
+    path, here = path.resolve(), Path.cwd()
+    # From above the home folder, the way down would spell the user's name.
+    if path.is_relative_to(here) and here not in Path.home().resolve().parents:
+        return str(path.relative_to(here))
+    notice(f"Note: the file names its model {path.name}, so mlx_lm.generate must run in {path.parent}.")
+    return path.name
+
+
 def check_model(path: Path, file: PromptFile, checkpoint: Checkpoint) -> None:
     """By the weights where they can be compared, and otherwise by name."""
     ours, theirs = checkpoint.source.id, file.metadata.get("model")
@@ -33,7 +46,7 @@ def check_model(path: Path, file: PromptFile, checkpoint: Checkpoint) -> None:
         same = Path(theirs).name.lower() == Path(ours).name.lower()
         way_out = "If they are one model, say so with `mlx-assay kv convert --model`."
     if not same:
-        other = "other weights" if theirs in (None, ours) else theirs
+        other = theirs if theirs and Path(theirs).name != Path(ours).name else "other weights"
         raise InputError(f"{path} was made with {other}, and not with those now in {ours}. {way_out}")
 
 
