@@ -19,7 +19,7 @@ Run the same command again to finish an upload that was cut off."""
 @click.argument("repo")
 @click.option("--public", is_flag=True, help="Let everyone see the repo. Default: a new repo is private.")
 @click.option("--pull-request", is_flag=True, help="Open a pull request in place of a commit.")
-@click.option("--dry-run", is_flag=True, help="Apply the gate and show the files and card. Needs no login.")
+@click.option("--dry-run", is_flag=True, help="Show the card, the files and the deletions. Needs no login.")
 @click.option("--source", help="What to verify against. Default: what the folder was converted from.")
 @click.option("--override-gate", is_flag=True, help="Publish without a passing report. The card says so.")
 @json_option
@@ -35,3 +35,7 @@ def command(folder: str, repo: str, as_json: bool, **settings: Any) -> None:
     else:
         print_text(f"{result.card}\nA dry run. These files would go to {result.repo}:")
         print_table(("File", "Size"), ((name, format_bytes(size)) for name, size in result.files.items()))
+        if result.deleted is None:
+            print_text(f"{result.repo} is new or could not be read, so no deletion is listed.")
+        for name in result.deleted or ():
+            print_text(f"Would delete {name}")

@@ -1,18 +1,23 @@
 """Publishing to the Hub, behind the parity gate."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
-from mlx_assay.publish.access import check_access, repo_name
+from mlx_assay.publish.access import check_access, readable_repo, repo_name
 from mlx_assay.publish.card import CardFacts, write_card
-from mlx_assay.publish.contents import PLOT, Contents, belongs_to_a_model, gather
+from mlx_assay.publish.contents import Contents, gather
 from mlx_assay.publish.gate import current_report, passing_report
-from mlx_assay.publish.metadata import CARD, inherited_metadata, own_card, validate_card
+from mlx_assay.publish.metadata import CARD, Card, inherited_metadata, own_card, validate_card
+from mlx_assay.publish.names import PLOT
 from mlx_assay.publish.plot import parity_plot
+from mlx_assay.publish.remote import OtherModel, Remote
+from mlx_assay.publish.retry import retried
 from mlx_assay.publish.upload import File, Upload
 from mlx_assay.verify.report import Origin, file_hashes
 
@@ -30,6 +35,8 @@ class Publication:
     files: dict[str, int]
     """Sizes by name."""
     card: str
+    deleted: list[str] | None = None
+    """The repo's files that go, or would. None if a dry run found no repo that it could read."""
 
 
 def publish(
@@ -44,19 +51,26 @@ def publish(
 ) -> Publication:
     """Make a Hub repo hold this folder, in one commit. It raises CheckFailed unless the folder passes.
 
-    `source` is what to verify against, for a folder that does not name it.
+    `source` is what the folder must have passed against. By default it is the one that the folder names.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the one that `mlx-assay convert` wrote.")
     [repo] = [repo_name(repo)] if dry_run else check_access(repo, pull_request=pull_request)
+    remote = readable_repo(repo) if dry_run else None
     checkpoint = open_checkpoint(folder)
     if not checkpoint.is_mlx:
         raise InputError(f"{folder} is not an MLX folder. Run `mlx-assay convert` on it first.")
+    if record := read_record(folder):
+        _refuse_own_source(remote.repo if remote else repo, Origin.of(record.source, record.revision))
     report = None if override_gate else passing_report(folder, source)
     hashes = report.files if report else file_hashes(checkpoint.source)
-    contents = gather(checkpoint, hashes, report or current_report(folder, hashes))
-    files = contents.files | _card_and_plot(checkpoint, contents, repo, source, dry_run)
+    report = report or current_report(folder, hashes, source)
+    if report:
+        _refuse_own_source(remote.repo if remote else repo, report.source)
+    local = Path(source).expanduser().absolute() if source else Path(record.source) if record else None
+    contents = gather(checkpoint, hashes, report, local)
+    files = contents.files | _card_files(checkpoint, contents, repo, local, dry_run)
     for name, file in files.items():
         if isinstance(file.content, bytes):
             contents.paths.refuse_leak(name, file.content)
@@ -65,22 +79,42 @@ def publish(
 
     sizes, card = {name: files[name].size for name in sorted(files)}, files[CARD].read().decode()
     if dry_run:
-        return Publication(repo, None, None, sizes, card)
+        return Publication(repo, None, None, sizes, card, _deletions(remote, files))
     validate_card(card)
-    commit, url = Upload(repo, files, belongs_to_a_model, _MESSAGE, public, pull_request).send()
-    return Publication(repo, url, commit, sizes, card)
+    upload = Upload(repo, files, _MESSAGE, public, pull_request)
+    commit, url = upload.send()
+    return Publication(repo, url, commit, sizes, card, sorted(upload.deleted))
 
 
-def _card_and_plot(
-    checkpoint: Checkpoint, contents: Contents, repo: str, source: str | Path | None, dry_run: bool
+def _refuse_own_source(repo: str, origin: Origin) -> None:
+    """Even an MLX source would be lost. The Hub takes an id in any letter case."""
+    if origin.revision and origin.id.lower() == repo.lower():
+        raise OtherModel(repo, "holds the model that this folder was made from")
+
+
+def _deletions(remote: Remote | None, files: dict[str, File]) -> list[str] | None:
+    with suppress(InputError):
+        if remote:
+            stale = retried(lambda: remote.stale(files), f"reading {remote.repo}", waits=0)
+            remote.warn_of_strays(files)
+            return stale
+    return None
+
+
+def _card_files(
+    checkpoint: Checkpoint, contents: Contents, repo: str, local: Path | None, dry_run: bool
 ) -> dict[str, File]:
+    """The card, its plot, and the licence file that it links to."""
     folder, report = Path(checkpoint.source.id), contents.report
     record = read_record(folder)
     origin = report.source if report else Origin.of(record.source, record.revision) if record else None
-    local = Path(source).expanduser().absolute() if source else Path(record.source) if record else None
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None
     has_adapter = bool(record and record.options.get("adapter"))
     facts = CardFacts(repo, checkpoint, contents, origin, inherited, has_adapter, plot is not None)
     card = write_card(facts, own_card(folder, None if dry_run else repo))
-    return {CARD: File.of(card.encode())} | ({PLOT: File.of(plot)} if plot else {})
+    files = {CARD: File.of(card.encode())} | ({PLOT: File.of(plot)} if plot else {})
+    link = str(Card.parse(card, CARD).metadata.get("license_link")).removeprefix("./")
+    if link in checkpoint.source.files and is_companion(link) and link not in contents.files:
+        files[link] = File.of((folder / link).read_bytes())
+    return files

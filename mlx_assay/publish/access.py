@@ -1,4 +1,4 @@
-"""Check a repo's name, the login and the right to write, before any long work."""
+"""Check a repo's name, the login, the right to write and what the repo holds, before any long work."""
 
 import re
 from functools import partial
@@ -9,6 +9,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
 from mlx_assay.errors import InputError
+from mlx_assay.publish.remote import OtherModel, Remote
 from mlx_assay.publish.retry import retried
 
 _NEW_TOKEN = "Make a write token at huggingface.co/settings/tokens, then run `hf auth login`."
@@ -31,18 +32,48 @@ def repo_name(text: str) -> str:
 
 
 def check_access(*repos: str, pull_request: bool = False) -> list[str]:
-    """The repos' full ids, once it is known that each can be written or created."""
+    """The repos' full ids, once it is known that each can be written or created, and holds no other model."""
     names = [repo_name(repo) for repo in repos]
-    if not (token := hub.get_token()):
+    if not hub.get_token():
         raise InputError("You are not logged in to the Hub. Run `hf auth login`, or set HF_TOKEN.")
-    # The HTTP library would quote such a token in its error.
-    if not re.fullmatch(r"[!-~]+", token):
+    if not _has_usable_token():
         raise InputError(f"Your Hub token holds characters that no token has. {_NEW_TOKEN}")
     account = retried(_account, "checking your login", waits=_WAITS)
     ids = [name if "/" in name else f"{account['name']}/{name}" for name in names]
     for repo in ids:
         retried(partial(_require_write, repo, account, pull_request), f"checking {repo}", waits=_WAITS)
+        retried(partial(_unclaimed, repo), f"reading {repo}", waits=_WAITS)
     return ids
+
+
+def readable_repo(text: str) -> Remote | None:
+    """For a dry run: the repo, if it is there and can be read. One that holds another model is refused."""
+    name = repo_name(text)
+
+    def read() -> Remote | None:
+        if "/" in name:
+            return _unclaimed(name)
+        return _unclaimed(f"{_account()['name']}/{name}") if _has_usable_token() else None
+
+    if hub.get_token() and not _has_usable_token():
+        return None
+    try:
+        return retried(read, f"reading {name}", waits=0)
+    except OtherModel:
+        raise
+    except InputError:
+        return None
+
+
+def _has_usable_token() -> bool:
+    """The HTTP library would quote one with other characters in its error."""
+    return bool(re.fullmatch(r"[!-~]+", hub.get_token() or ""))
+
+
+def _unclaimed(repo: str) -> Remote | None:
+    if remote := Remote.at_head(repo):
+        remote.refuse_other_model()
+    return remote
 
 
 def _account() -> dict[str, Any]:

@@ -11,9 +11,10 @@ from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import family_for
 from mlx_assay.progress import format_bytes, notice
-from mlx_assay.publish.contents import LICENCE, PLOT, Contents
+from mlx_assay.publish.contents import Contents
 from mlx_assay.publish.markdown import Markdown, as_block, as_text
 from mlx_assay.publish.metadata import Card
+from mlx_assay.publish.names import LICENCE, PLOT
 from mlx_assay.verify.kv_profile import read_profile
 from mlx_assay.verify.report import Origin
 
@@ -67,7 +68,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
         report=report,
         plot=facts.has_plot and Markdown(PLOT),
         runtime=runtime,
-        is_chat=_has_chat_template(facts.checkpoint),
+        is_chat=_has_chat_template(facts),
         warnings=report.warnings if report else differences,
         kv_profile=read_profile(Path(facts.checkpoint.source.id)),
         recipe=facts.contents.recipe,
@@ -132,6 +133,6 @@ def _widths(config: dict[str, Any]) -> str:
     return f"{'mostly ' * is_mixed}{usual} weights in groups of {quantization.get('group_size')}"
 
 
-def _has_chat_template(checkpoint: Checkpoint) -> bool:
-    in_file = any(name.startswith("chat_template") for name in checkpoint.companions)
-    return in_file or bool(checkpoint.json("tokenizer_config.json").get("chat_template"))
+def _has_chat_template(facts: CardFacts) -> bool:
+    in_file = any(name in facts.contents.files for name in ("chat_template.jinja", "chat_template.json"))
+    return in_file or bool(facts.checkpoint.json("tokenizer_config.json").get("chat_template"))

@@ -1,35 +1,107 @@
 """Only a folder whose passing report matches its bytes is published."""
 
+import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
-from mlx_assay.checkpoint.source import FolderSource
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.source import FolderSource, open_source
+from mlx_assay.checkpoint.text import read_json
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.progress import notice
 from mlx_assay.verify import verify
-from mlx_assay.verify.report import Report, Settings, file_hashes, read_report
+from mlx_assay.verify.identity import source_stamp
+from mlx_assay.verify.report import Origin, Report, Settings, file_hashes, read_report
+from mlx_assay.verify.run import write_report
+from mlx_assay.verify.verdict import contradiction
+
+# As a layer's relative error or a KL, this is above what float32 sums cause. Rounded weights exceed it.
+_NO_DIFFERENCE = 5e-5
 
 
 def passing_report(folder: Path, source: str | Path | None) -> Report:
-    """The folder's report, made anew if it is absent or stale."""
+    """The folder's report, made anew if it is absent, stale or about another source."""
     report = read_report(folder)
     if report is None or (changed := report.changed_files(folder)):
         notice(f"{changed[0]} changed after {folder} was verified" if report else f"{folder} has no report")
         _refuse_changed_weights(folder, report)
         report = _verified_anew(folder, source, report.settings if report else Settings())
+    elif doubt := _doubt_of_source(report, folder, source):
+        notice(f"The report of {folder} {doubt}")
+        # A slip in --source must not cost the folder its report.
+        with tempfile.TemporaryDirectory(prefix="mlx-assay-") as scratch:
+            report = _verified_anew(folder, source, report.settings, scratch)
+        if not report.passed:
+            raise CheckFailed(
+                f"{folder} did not pass against {source or report.source.id}, so nothing was uploaded and "
+                f"its report is unchanged. {report.verdict}"
+            )
+        if not report.source_is_copy:
+            write_report(report, folder)
     if not report.passed:
         raise CheckFailed(
             f"{folder} did not pass, so nothing was uploaded. {report.verdict}\n"
             "Its parity.html has the details. --override-gate publishes it with a warning on the card."
         )
+    if flaw := _flaw(report):
+        raise CheckFailed(f"Nothing was uploaded, since the report of {folder} {flaw}")
     return report
 
 
-def current_report(folder: Path, hashes: dict[str, str]) -> Report | None:
-    """The report, passing or not, if it was made for these very files."""
+def current_report(folder: Path, hashes: dict[str, str], source: str | Path | None) -> Report | None:
+    """The report, if it was made for these very files and source, and it failed or is a true pass."""
     report = read_report(folder)
-    return report if report and report.files == hashes else None
+    if report is None or report.files != hashes or _doubt_of_source(report, folder, source):
+        return None
+    return None if report.passed and _flaw(report) else report
+
+
+def _flaw(report: Report) -> str | None:
+    """Why a pass proves nothing, and the way out."""
+    if report.source_is_copy:
+        return "compares it with itself or a copy. Give the model that it was made from with --source."
+    if found := contradiction(report):
+        return f"contradicts itself: it says that it passed, but {found}. Run `mlx-assay verify` again."
+    return None
+
+
+def _doubt_of_source(report: Report, folder: Path, source: str | Path | None) -> str | None:
+    if source is not None and not _is_against(report, source):
+        return f"is not known to be against {source}"
+    if report.passed and report.source_is_copy is None and _may_be_against_a_copy(report, folder):
+        return "may compare it with a copy of itself"
+    return None
+
+
+def _is_against(report: Report, source: str | Path) -> bool:
+    """A Hub id names the repo at any commit, as it does for `verify`."""
+    origin = report.source
+    if (
+        origin.revision
+        and not Path(source).expanduser().is_dir()
+        and str(source).lower() == origin.id.lower()
+    ):
+        return True
+    given = open_source(source)
+    named = Origin.of(given.id, given.revision)
+    if named.revision:
+        return (named.id.lower(), named.revision) == (origin.id.lower(), origin.revision)
+    return report.source_stamp == source_stamp(given.id)
+
+
+def _may_be_against_a_copy(report: Report, folder: Path) -> bool:
+    """For a report that did not look: it found no difference, and the folder's record does not say why."""
+    errors = [report.loss.kl if report.loss else 0, *(layer.alone or 0 for layer in report.layers)]
+    if max(errors) > _NO_DIFFERENCE:
+        return False
+    if record := read_record(folder):
+        was_rounded = any(record.options.get(key) for key in ("bits", "bpw", "max_size", "rules", "preset"))
+        was_edited = any(report.files.get(name, digest) != digest for name, digest in record.files.items())
+        is_recorded = Origin.of(record.source, record.revision) == report.source
+        return was_rounded or not is_recorded or (was_edited and report.source.id == report.name)
+    is_quantized = "quantization" in read_json(folder / CONFIG)
+    return is_quantized or report.source.id == report.name
 
 
 def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
@@ -44,11 +116,13 @@ def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
             )
 
 
-def _verified_anew(folder: Path, source: str | Path | None, earlier: Settings) -> Report:
+def _verified_anew(
+    folder: Path, source: str | Path | None, earlier: Settings, output: str | None = None
+) -> Report:
     """With the limits of the earlier report, so that a stale failure cannot pass under laxer ones."""
     if given := earlier.text or earlier.image:
         raise InputError(f"{folder} was verified on {given.name}. Run `mlx-assay verify` with it again.")
     try:
-        return verify(folder, source=source, **earlier.model_dump())
+        return verify(folder, source=source, output=output, **earlier.model_dump())
     except InputError as error:
         raise InputError(f"{error}\nTo give other flags, run `mlx-assay verify` before publishing.") from None

@@ -1,4 +1,4 @@
-"""Keep this machine's paths, and so its user's name, and the Hub token out of what is uploaded."""
+"""Keep this machine's paths, the user's own texts and images, and the Hub token out of an upload."""
 
 import json
 import re
@@ -8,11 +8,13 @@ from typing import Any
 
 import huggingface_hub as hub
 
+from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES
 from mlx_assay.errors import InputError
-from mlx_assay.verify.report import Origin
+from mlx_assay.verify.report import GivenFile, Origin, Report
 
-# transformers notes where it read a file from. It ignores these when it loads one.
-_PATH_KEY = re.compile(r'"(?:_?name_or_path|\w+_file|cache_dir)"\s*:\s*(?P<path>"/(?:[^"\\]|\\.)*")')
+# transformers and trainers note where they read a file from. No other machine has these paths.
+_PATH_KEY = re.compile(r'"\w+_(?:path|file|dir)"\s*:\s*(?P<path>"/(?:[^"\\]|\\.)*")')
+_GIVEN_KEYS = ("text", "image", "calibration")
 _TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
 _SHORTEST_TOKEN = 16
 # These list every string that a tokenizer knows, some of which look like paths.
@@ -23,6 +25,36 @@ def public_name(path: str) -> str:
     """A path's last part, spelt so that nobody takes it for a Hub id. One in the Hub's cache gives its id."""
     origin = Origin.of(path, None)
     return origin.id if origin.revision else f"./{origin.id}"
+
+
+def without_given_files(report: Report) -> Report:
+    """The figures stay. Quotes of the user's text, what a model made of it, names and hashes go."""
+    report = report.model_copy(update={"source_stamp": None}, deep=True)
+    settings, losses = report.settings, [loss for loss in (report.quantization, report.rounding) if loss]
+    if settings.text or any(part.name == "text" for loss in losses for part in loss.by_kind):
+        settings.text, report.greedy = GivenFile(name="a private text", sha256=""), []
+        for loss in losses:
+            loss.worst = []
+    if settings.image:
+        settings.image = GivenFile(name="a private image", sha256="")
+    return report
+
+
+def without_given_names(table: Any) -> Any:
+    """A recipe or a record, with each text and image named after its use. The suffix tells its format."""
+    if not isinstance(table, dict):
+        return table
+    return {
+        key: f"./{key.lower()}{_suffix(value)}"
+        if key.lower() in _GIVEN_KEYS and isinstance(value, str)
+        else without_given_names(value)
+        for key, value in table.items()
+    }
+
+
+def _suffix(path: str) -> str:
+    suffix = Path(path).suffix.lower()
+    return suffix if suffix in (".txt", ".png", ".jpg", ".jpeg", *JSON_LINES_SUFFIXES) else ""
 
 
 def without_noted_paths(content: bytes) -> bytes:

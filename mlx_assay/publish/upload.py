@@ -1,8 +1,8 @@
 """Make a repo hold a set of files, in one commit or in none."""
 
 import hashlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -11,6 +11,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from mlx_assay.errors import CheckFailed
 from mlx_assay.progress import format_bytes, notice
+from mlx_assay.publish.remote import Remote
 from mlx_assay.publish.retry import retried
 
 
@@ -41,16 +42,18 @@ class File:
 class Upload:
     repo: str
     files: Mapping[str, File]
-    replaces: Callable[[str], bool]
-    """Whether a file of the repo belongs to an earlier model, unless we send it too."""
     message: str
     public: bool
     pull_request: bool
+    deleted: set[str] = field(default_factory=set)
+    """Filled as it is sent. A try that finds its commit made can no longer see what that deleted."""
 
     def send(self) -> tuple[str, str]:
         """The commit that holds the files, and the page to visit."""
         commit, url = retried(self._commit, f"uploading to {self.repo}")
-        changed, stale = retried(lambda: self._differences(commit), f"checking {self.repo}")
+        changed, stale = retried(
+            lambda: self._differences(Remote(self.repo, commit)), f"checking {self.repo}"
+        )
         if wrong := changed + stale:
             raise CheckFailed(
                 f"{self.repo} differs from what was sent, in {', '.join(wrong)}. Publish again."
@@ -68,7 +71,12 @@ class Upload:
             api.create_repo(self.repo, private=not self.public, exist_ok=True)
             head = api.model_info(self.repo).sha
         page = f"{api.endpoint}/{self.repo}"
-        changed, stale = self._differences(head)
+        remote = Remote(self.repo, head)
+        # Verifying may have taken hours since the repo was first read.
+        remote.refuse_other_model()
+        changed, stale = self._differences(remote)
+        self.deleted.update(stale)
+        remote.warn_of_strays(self.files)
         if head and not changed and not stale:
             notice(f"{self.repo} holds these files already")
             return head, page
@@ -76,6 +84,8 @@ class Upload:
             return found
         size = format_bytes(sum(self.files[name].size for name in changed))
         notice(f"Uploading {len(changed)} files ({size}) to {self.repo}")
+        if stale:
+            notice(f"Deleting the earlier model's {', '.join(stale)}")
         operations: list[hub.CommitOperation] = [*self._upload_blobs(changed)]
         operations += map(hub.CommitOperationDelete, stale)
         made = api.create_commit(
@@ -95,12 +105,10 @@ class Upload:
                 raise CheckFailed(f"{name} changed after it was checked, so nothing was committed.")
         return additions
 
-    def _differences(self, commit: str | None) -> tuple[list[str], list[str]]:
+    def _differences(self, remote: Remote) -> tuple[list[str], list[str]]:
         """The files that the commit lacks or holds otherwise, and those that it should not hold."""
-        tree = hub.HfApi().list_repo_tree(self.repo, revision=commit, recursive=True)
-        held = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
-        changed = [name for name, file in self.files.items() if not file.equals(held.get(name))]
-        return changed, [name for name in held if name not in self.files and self.replaces(name)]
+        changed = [name for name, file in self.files.items() if not file.equals(remote.files.get(name))]
+        return changed, remote.stale(self.files)
 
     def _open_pull_request(self) -> tuple[str, str] | None:
         api = hub.HfApi()
@@ -109,7 +117,7 @@ class Upload:
         ):
             if found.title == self.message:
                 commit = api.model_info(self.repo, revision=found.git_reference).sha
-                if commit and self._differences(commit) == ([], []):
+                if commit and self._differences(Remote(self.repo, commit)) == ([], []):
                     notice(f"Pull request {found.num} holds these files already")
                     return commit, found.url
         return None

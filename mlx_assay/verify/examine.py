@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -17,8 +16,10 @@ from mlx_assay.verify.arithmetic import check_arithmetic, run_fault
 from mlx_assay.verify.audit import Match, audit, is_calibrated
 from mlx_assay.verify.changes import Changes
 from mlx_assay.verify.companions import check_companions
+from mlx_assay.verify.expected import ReferenceCache
 from mlx_assay.verify.fault import Fault, module_of
 from mlx_assay.verify.fit import fitted_weights, metadata_fault
+from mlx_assay.verify.identity import COPY_WARNING, is_copy, source_stamp
 from mlx_assay.verify.kv_loss import kv_loss
 from mlx_assay.verify.loss import summarize
 from mlx_assay.verify.measure import Measurements
@@ -54,13 +55,15 @@ def _quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Report:
+def examine(subject: Subject, cache: ReferenceCache, ask: Ask, settings: Settings) -> Report:
     folder, source = subject.folder, subject.source.checkpoint.source
     report = Report(
         passed=False,
         verdict="",
         name=Origin.of(folder.source.id, None).id,
         source=Origin.of(source.id, source.revision),
+        source_stamp=source_stamp(source.id),
+        source_is_copy=is_copy(subject.source.checkpoint, folder),
         files={},
         bytes=sum(folder.source.files[name] for name in set(folder.shard_of.values())),
         settings=settings,
@@ -77,6 +80,7 @@ def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Repo
     faults = [finding for finding in findings if isinstance(finding, Fault)]
     report.checks = [Check(name=fault.module, status="failed", detail=fault.cause) for fault in faults]
     report.checks += [finding for finding in findings if isinstance(finding, Check)]
+    report.checks += [COPY_WARNING] if report.source_is_copy else []
     report.warnings = [check.detail for check in report.checks if check.status == "warning"]
     report.conversion.passed = not faults
     if faults:
@@ -88,7 +92,7 @@ def examine(subject: Subject, cache: Path, ask: Ask, settings: Settings) -> Repo
 
 
 def _run(
-    subject: Subject, weights: dict[str, Stored], cache: Path, ask: Ask, report: Report
+    subject: Subject, weights: dict[str, Stored], cache: ReferenceCache, ask: Ask, report: Report
 ) -> list[Check | Fault]:
     if report.settings.kv_bits is not None and not subject.predicts_tokens:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from mlx_assay.checkpoint.companions import companion_names
+from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.checkpoint.source import FolderSource, Source
 from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
@@ -150,6 +150,10 @@ class Report(BaseModel):
     verdict: str
     name: str
     source: Origin
+    source_stamp: str | None = None
+    """Tells a local source from another of the same name."""
+    source_is_copy: bool | None = None
+    """Whether the source holds the folder's own weights. None in a report that did not look."""
     files: dict[str, str]
     bytes: int
     bits_per_weight: float | None = None
@@ -191,15 +195,14 @@ def read_report(folder: str | Path) -> Report | None:
         raise InputError(f"{path} is damaged. Run `mlx-assay verify` again.") from None
 
 
-def model_files(source: Source) -> list[str]:
-    """The files that a runtime may read: weights, JSON settings, tokenizer, templates and licence."""
-    ours = (REPORT, RECORD, PROFILE, SENSITIVITY)
-    read = [name for name in source.files if name.endswith((".safetensors", ".json")) and "/" not in name]
-    return sorted({*(name for name in read if name not in ours and name[0] != "."), *companion_names(source)})
+def is_model_file(name: str) -> bool:
+    """Whether a runtime may read it: weights, JSON settings, tokenizer, templates and licence."""
+    is_read = name.endswith((".safetensors", ".json")) and "/" not in name and name[0] != "."
+    return (is_read and name not in (REPORT, RECORD, PROFILE, SENSITIVITY)) or is_companion(name)
 
 
 def file_hashes(source: Source) -> dict[str, str]:
-    names = model_files(source)
+    names = sorted(filter(is_model_file, source.files))
     with ThreadPoolExecutor(4) as pool:
         return dict(zip(names, pool.map(file_sha256, map(source.path, names)), strict=True))
 

@@ -14,7 +14,8 @@ from tests.hub import Refusal
 REPO = "ada/tiny-8bit"
 STEPS = ("whoami", "auth_check", "info", "head", "download", "validate", "tree")
 STEPS += ("preupload", "batch", "put", "complete", "verify", "commit")
-OLD = {"README.md": b"My card.\n", "config.json": b"{}", "model-00001-of-00001.safetensors": b"old"}
+OLD = {"README.md": b"My card.\n", "config.json": b'{"quantization": {"bits": 4}}'}
+OLD["model-00001-of-00001.safetensors"] = b"old"
 
 
 @pytest.fixture

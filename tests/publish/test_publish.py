@@ -141,8 +141,10 @@ def test_a_rerun_sends_only_what_is_missing(hub, folder):
     assert not hub.seen("put") and not hub.repos[REPO].private
 
 
-def test_a_pull_request_leaves_main_alone_and_is_opened_once(hub, folder, verified):
-    repo = hub.serve(REPO, verified.with_name("tiny-llama"))
+def test_a_pull_request_leaves_main_alone_and_is_opened_once(hub, folder, tmp_path):
+    (tmp_path / "card").mkdir()
+    (tmp_path / "card" / "README.md").write_text("Coming soon.")
+    repo = hub.serve(REPO, tmp_path / "card")
     before = repo.sha
     hub.fail("commit", "lost")
     assert publish(folder, REPO, pull_request=True).url.endswith("/discussions/1")
@@ -160,10 +162,10 @@ def test_a_repo_that_ends_up_with_other_bytes_is_reported(hub, folder):
     assert result.exit_code == 1 and "differs from what was sent, in model.safetensors" in result.stderr
 
 
-def test_a_dry_run_needs_no_login_and_asks_the_hub_nothing(hub, folder, monkeypatch):
+def test_a_dry_run_needs_no_login_and_writes_nothing(hub, folder, monkeypatch):
     monkeypatch.delenv("HF_TOKEN")
     result = tiny.run("publish", folder, REPO, "--dry-run")
-    assert result.exit_code == 0 and not hub.requests
+    assert result.exit_code == 0 and not hub.seen(*WRITES)
     assert all(name in result.stdout for name in MODEL | OURS) and "library_name: mlx" in result.stdout
 
 
