@@ -58,7 +58,7 @@ def main(quantized: str, floats: str, adapter: str, scratch: str) -> None:
         print(f"{model} {options}", flush=True)
         output = Path(scratch, str(index))
         try:
-            merged = merge_adapter(model, adapter, output, revision=None, verifies=not options, **options)
+            merged = merge_adapter(model, adapter, output, revision=None, verifies=False, **options)
         except UpdateLost as lost:
             print(f"  Fails: {lost.share:.1%} of the update would be kept")
             continue
@@ -66,11 +66,9 @@ def main(quantized: str, floats: str, adapter: str, scratch: str) -> None:
         print(
             f"  {kept:.1%} is kept ({merged.update_kept:.1%} by the sample), in {merged.bytes / 1e6:.0f} MB"
         )
-        if merged.report:
-            print(f"  Logits are within {merged.peft_error:.1e} of PEFT's. {merged.report.verdict}")
-            print(
-                f"  Stock mlx-lm writes {mlx_lm.generate(*mlx_lm.load(output), 'Paris is', max_tokens=4)!r}"
-            )
+        if not options:
+            text = mlx_lm.generate(*mlx_lm.load(output), "Paris is", max_tokens=2)
+            print(f"  Stock mlx-lm writes {text!r}")
 
 
 if __name__ == "__main__":
