@@ -40,7 +40,10 @@ class SameCodes:
     def __init__(self):
         self.seen = {}
 
-    def __call__(self, values, group_size, bits):
+    def __call__(self, values, group_size, bits, **mode):
+        # Only weights are given a mode.
+        if mode:
+            return self._quantize(values, group_size, bits, **mode)
         groups = np.array(values.astype(mx.float32), np.float64).reshape(-1, group_size)
         seen = np.concatenate([self.seen.get(group_size, groups[:0]), groups])
         lengths = np.square(seen).sum(1)

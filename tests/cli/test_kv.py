@@ -12,11 +12,12 @@ from mlx_lm.models import cache as stock
 
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
+from mlx_assay.models.load import load_tokenizer
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
 from mlx_assay.verify.kv_loss import FloatRun, kv_loss, stock_cache
 from mlx_assay.verify.kv_profile import read_profile
 from mlx_assay.verify.kv_sizes import Sizes
-from tests.tiny import run, save_model
+from tests.tiny import run, save_model, torch_logits
 
 OPENING, REST = (
     "The lighthouse keeper wrote a list of all the ships that passed. " * 2 + "Then",
@@ -76,13 +77,22 @@ def test_other_kinds_of_cache_resume(model_type, config, file, tmp_path):
     folder = tmp_path / "mlx"
     succeeds("convert", save_model(tmp_path / "source", model_type, **config), "-o", folder, "--no-verify")
     expected = reply(folder, OPENING + REST)
-    for flags in (("--layout", "swift"), ("--layout", "mlx-assay", "--kv-bits", 8)):
-        succeeds("kv", "save", folder, "--prompt", OPENING, "-o", file, *flags)
-        assert reply(folder, REST, "--prompt-cache", file) == expected
+    save = ("kv", "save", folder, "--prompt", OPENING, "-o", file, "--layout")
+    succeeds(*save, "swift")
+    assert reply(folder, REST, "--prompt-cache", file) == expected
+
+    # Rounding may tip a near tie, so each token is judged after the ones that this reply chose.
+    succeeds(*save, "mlx-assay", "--kv-bits", 8)
+    chat = [{"role": "user", "content": OPENING + REST}]
+    ids = load_tokenizer(folder).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    for token in reply(folder, REST, "--prompt-cache", file):
+        logits = torch_logits(tmp_path / "source", [ids])[0, -1]
+        assert logits.max() - logits[token] < 0.03 * logits.std()
+        ids.append(token)
 
 
 @pytest.mark.parametrize("bits", [None, 4])
-def test_files_go_both_ways_with_stock_mlx_lm(llama, file, bits, tmp_path):
+def test_files_go_both_ways_with_stock_mlx_lm(llama, file, bits, tmp_path, same_codes):
     model, tokenizer = mlx_lm.load(str(llama))
 
     def stock_reply(cache):
@@ -149,7 +159,7 @@ def test_a_damaged_file_is_refused_by_name(llama, file):
         assert f"{file} is damaged" in refusal("generate", llama, "--prompt", REST, "--prompt-cache", file)
 
 
-def test_the_measure_equals_generating_token_by_token(llama):
+def test_the_measure_equals_generating_token_by_token(llama, same_codes):
     model, setting = load_model(llama), Setting((3,), (3,))
     cache, floats = make_cache(model, setting), mx.softmax(model(mx.array([IDS]))[0], -1)
     stepped = mx.softmax(mx.concatenate([model(mx.array([[token]]), cache=cache)[0] for token in IDS]), -1)
@@ -162,11 +172,11 @@ def test_the_measure_equals_generating_token_by_token(llama):
     assert loss.kl == pytest.approx(expected.mean().item(), rel=0.01) and loss.bytes < loss.float_bytes / 2
 
 
-def test_the_stand_in_for_mlx_lms_cache_has_its_loss(llama):
+def test_the_stand_in_for_mlx_lms_cache_has_its_loss(llama, same_codes):
     model = load_model(llama)
     floats = FloatRun(model, IDS)
     real = floats.compare([stock.QuantizedKVCache(64, 4) for _ in model.layers])[0].mean()
-    assert floats.compare(stock_cache(model, 4, 64, "float32"))[0].mean() == pytest.approx(real, rel=0.02)
+    assert floats.compare(stock_cache(model, 4, 64, "float32"))[0].mean() == pytest.approx(real, rel=1e-3)
 
 
 @pytest.mark.parametrize("window", [None, 150])

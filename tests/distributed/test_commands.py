@@ -1,13 +1,15 @@
 """The commands on two ranks against the same commands on one."""
 
 import json
+import pickle
 import shutil
 import time
+from unittest.mock import patch
 
 import pytest
 
 from mlx_assay.convert.split import split
-from tests import tiny
+from tests import chance, tiny
 from tests.distributed import ring
 from tests.models.vision.made import noise
 
@@ -58,24 +60,37 @@ def wholes(made, work):
 
 
 @pytest.fixture(scope="module")
-def results(launch, wholes, work):
+def alone(wholes, work):
+    """Each case's replies in one process, which leaves the groups that it quantized for the ranks."""
+    found = {}
+    for name, case in wholes.items():
+        with patch("mlx.core.quantize", chance.SameCodes()) as codes:
+            found[name] = replies(tiny.run(*generate(*case)).stdout)
+        (work / f"{name}.codes").write_bytes(pickle.dumps(codes))
+    return found
+
+
+@pytest.fixture(scope="module")
+def results(launch, wholes, alone, work):
     cases = {}
     for name, (folder, *flags) in wholes.items():
         split(folder, work / f"{name}-parts", parts=2)
         cases[f"{name} parts"] = {"arguments": generate(work / f"{name}-parts", *flags)}
-        cases[f"{name} tensor"] = {"arguments": generate(folder, *flags, "--parallel", "tensor")}
+        cases[f"{name} tensor"] = {
+            "arguments": generate(folder, *flags, "--parallel", "tensor"),
+            "codes": work / f"{name}.codes",
+        }
     llama = wholes["beams"][0]
     cases["prompts"] = [{"arguments": generate(llama, "--prompt", prompt)} for prompt in "ab"]
     return launch(2, cases)
 
 
 @pytest.mark.parametrize("name", [*GENERATE, "profiled", "image"])
-def test_ranks_write_what_one_process_writes(results, wholes, name):
-    expected = json.loads(tiny.run(*generate(*wholes[name])).stdout)
+def test_ranks_write_what_one_process_writes(results, alone, name):
     for way in ["parts"] if name == "image" else ["parts", "tensor"]:
         first, second = results[f"{name} {way}"]
         assert (first["status"], second["status"], second["stdout"]) == (0, 0, ""), first["stderr"]
-        assert replies(first["stdout"]) == expected["replies"], way
+        assert replies(first["stdout"]) == alone[name], way
 
 
 def test_refusals_end_every_rank(results):

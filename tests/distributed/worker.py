@@ -7,7 +7,9 @@ import gc
 import json
 import pickle
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -50,8 +52,10 @@ def run_model(ranks, folder, parallel, tuned=False):
     return exercise(tune_for_device(model) if tuned else model) | {"memory": memory}
 
 
-def run_command(_, arguments):
-    result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+def run_command(_, arguments, codes=None):
+    """`codes` is a file with the `SameCodes` of the run that this one is compared with."""
+    with patch.object(mx, "quantize", pickle.loads(Path(codes).read_bytes())) if codes else nullcontext():
+        result = CliRunner().invoke(cli, arguments, catch_exceptions=False)
     print(arguments, result.stderr, file=sys.stderr)
     return {"status": result.exit_code, "stdout": result.stdout, "stderr": result.stderr}
 

@@ -14,6 +14,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import own_families
 from mlx_assay.quantize.kv import Setting, make_cache, reorder
 from mlx_assay.quantize.kv.layers import kind
+from mlx_assay.verify.distance import log_softmax
 from tests import chance
 
 SIZES = {
@@ -137,23 +138,27 @@ def test_reordered_rows_go_on_as_their_parents_would(name, bits, padding, same_c
     moved, straight = (
         make_cache(model, chosen, p) for p in (padding, padding and [padding[r] for r in rows])
     )
-    model(IDS[:, :100], cache=moved)
+    # A call's tokens are quantized by the next, so it takes two for there to be codes to move.
+    fed(model, IDS[:, :100], moved, last=(1,))
     reorder(moved, rows)
-    model(IDS[mx.array(rows), :100], cache=straight)
+    fed(model, IDS[mx.array(rows), :100], straight, last=(1,))
     more = mx.array(np.random.default_rng(chance.seed(1)).integers(0, 100, (4, 20)))
     np.testing.assert_allclose(model(more, cache=moved), model(more, cache=straight), atol=1e-4)
 
 
-def test_stock_generation_runs_on_these_caches():
+def test_stock_generation_runs_on_these_caches(same_codes):
     model = build("gemma3_text")
+    options = {"max_tokens": 8, "prefill_step_size": 50, "sampler": lambda _: mx.array([7])}
+    steps = generate_step(IDS[0], model, prompt_cache=make_cache(model, setting(8)), **options)
+    generated = np.array([step for _, step in steps])
 
-    def log_probabilities(cache):
-        # Both read the same tokens, since rounding may tip a near tie.
-        options = {"max_tokens": 8, "prefill_step_size": 50, "sampler": lambda _: mx.array([7])}
-        return np.array([step for _, step in generate_step(IDS[0], model, prompt_cache=cache, **options)])
+    def called_directly(chosen):
+        ids = mx.array([IDS[0].tolist() + [7] * 7])
+        logits = fed(model, ids, make_cache(model, chosen), last=(50, 29, *[1] * 8))
+        return log_softmax(logits[0, -8:])
 
-    quantized, floats = (log_probabilities(make_cache(model, chosen)) for chosen in (setting(8), None))
-    assert 0 < np.abs(quantized - floats).max() < 0.05 * floats.std()
+    np.testing.assert_allclose(generated, called_directly(setting(8)), atol=1e-4)
+    assert np.abs(generated - called_directly(None)).max() > 1e-3
 
 
 def test_head_size_96_past_its_window_in_a_batch_takes_a_third_of_the_bytes():
