@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from mlx_assay.adapters.mlx_layout import in_mlx_layout
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
@@ -46,7 +46,7 @@ def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) ->
     config, weights = in_mlx_layout(
         adapter, base.model, lambda name: base.weights[name].read(), quantized=quantized
     )
-    save_file(weights, folder / MLX_WEIGHTS, {"format": "mlx"})
+    (folder / MLX_WEIGHTS).write_bytes(save(weights, {"format": "mlx"}))
     write_json(folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
 
 

@@ -10,6 +10,7 @@ from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.sources import float_source
+from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed
 from mlx_assay.verify import Report, verify
 
@@ -32,7 +33,7 @@ class Merged:
 def merge_adapter(
     model: str, adapter: str, output: Path, *, revision: str | None, verifies: bool, **options: Any
 ) -> Merged:
-    job, folder = plan_job(model, revision, Options(adapter=adapter, **options)), output.expanduser()
+    job, folder = plan_job(model, revision, Options(adapter=adapter, **options)), user_path(output)
     exact = Options(dtype="float32", trust_remote_code=job.options.trust_remote_code)
     error = _peft_error(model, revision, adapter, exact) if verifies else None
     if error is not None and not error <= _MAX_PEFT_ERROR:

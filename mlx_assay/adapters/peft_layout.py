@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from transformers.pytorch_utils import Conv1D
 
 from mlx_assay.adapters.mlx_layout import MERGE_INSTEAD
@@ -37,7 +37,7 @@ def write_peft(adapter: Adapter, model: torch.nn.Module, base: str, folder: Path
         tensors |= {
             f"{PEFT_PREFIX}{path}.{part}": np.ascontiguousarray(value) for part, value in parts.items()
         }
-    save_file(tensors, folder / PEFT_WEIGHTS, {"format": "pt"})
+    (folder / PEFT_WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
 
     [((rank, scale), _)] = Counter((update.rank, update.scale) for update in updates.values()).most_common(1)
     others = {re.escape(path): update for path, update in updates.items() if update.rank != rank}

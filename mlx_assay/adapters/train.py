@@ -88,9 +88,9 @@ def train_adapter(
         trainer = _Trainer(network, settings, stage.work / "checkpoint.safetensors", History(fingerprint))
         trainer.resume()
         trainer.run(examples, held_out)
-        mx.save_safetensors(
-            str(stage.folder / MLX_WEIGHTS), dict(tree_flatten(network.trainable_parameters()))
-        )
+        # Through a Python file, a full disk is an OSError.
+        with (stage.folder / MLX_WEIGHTS).open("wb") as file:
+            mx.save_safetensors(file, dict(tree_flatten(network.trainable_parameters())))
         config = mlx_config(network, modules, settings.rank, settings.scale)
         write_json(stage.folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
         trainer.history.write(stage.folder)

@@ -82,10 +82,10 @@ class HubSource:
         stop = min(stop, size)
         url = hub.hf_hub_url(self.id, name, revision=self._commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        settings = {"headers": headers, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "max_retries": 1}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
             suppress(httpx2.HTTPError, errors.OfflineModeIsEnabled),
-            http_stream_backoff("GET", url, **settings) as response,
+            http_stream_backoff("GET", url, headers=headers, timeout=timeout, max_retries=1) as response,
         ):
             is_part = response.headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{size}"
             is_whole = response.status_code == 200 and response.headers.get("Content-Length") == str(size)

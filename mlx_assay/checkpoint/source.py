@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 from urllib.parse import unquote
 
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 
 _HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
@@ -67,8 +68,8 @@ class FolderSource:
 
 def open_source(source: str | Path, revision: str | None = None) -> Source:
     """A folder if one has this name, and otherwise a Hub repo, by its id or the address of its page."""
-    # Unlike pathlib's, these take any text: the name of an adapter's base comes from its config.
-    path = os.path.expanduser(source)  # noqa: PTH111
+    # Unlike pathlib's, these take a name of any length: that of an adapter's base comes from its config.
+    path = str(user_path(source)) if str(source) else ""
     if os.path.isdir(path):  # noqa: PTH112
         if revision:
             raise InputError(f"--revision applies to Hub repos, and {source} is a folder. Leave it out.")

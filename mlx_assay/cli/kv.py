@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.progress import format_bytes
 
@@ -104,7 +105,7 @@ def save(folder: str, prompt: str | None, prompt_file: Path | None, as_json: boo
 
     if (prompt is None) == (prompt_file is None):
         raise InputError("Give the text to save with either --prompt or --prompt-file.")
-    text = read_text(prompt_file.expanduser()) if prompt_file else prompt or ""
+    text = read_text(user_path(prompt_file)) if prompt_file else prompt or ""
     _print_saved(save_prompt(folder, text, **options), as_json)
 
 

@@ -8,6 +8,7 @@ from mlx_assay.convert.across import prepared
 from mlx_assay.convert.folder import write_folder
 from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
+from mlx_assay.disk import user_path
 
 __all__ = ["Conversion", "convert"]
 
@@ -35,7 +36,7 @@ def convert(
 
     The options are the command's flags: `bits=4`, `group_size=32`, `rules=["*down_proj=6"]` and so on.
     """
-    folder, settings = Path(output).expanduser(), Options(**options)
+    folder, settings = user_path(output), Options(**options)
     with prepared(source, revision, settings, stream=stream) as (opened, pinned, ranks):
         job = plan_job(opened, pinned, settings)
         if ranks.leads:

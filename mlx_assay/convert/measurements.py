@@ -11,7 +11,7 @@ from pydantic import BaseModel, FiniteFloat
 from mlx_assay import __version__
 from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.job import Job
-from mlx_assay.disk import cache_folder, write_whole
+from mlx_assay.disk import cache_folder, user_path, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.quantize.width import Width
@@ -50,7 +50,7 @@ def measurements_for(job: Job) -> Measurements:
 
 
 def _cache_path(job: Job) -> Path:
-    text = job.options.calibration and read_text(Path(job.options.calibration).expanduser())
+    text = job.options.calibration and read_text(user_path(job.options.calibration))
     facts = [__version__, job.checkpoint.fingerprint(), job.plan.config["dtype"], text]
     return cache_folder("sensitivity") / json_sha256(facts)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.convert.rules import PRESETS, Rule, parse_rule
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
 
@@ -42,7 +43,7 @@ class Options:
             object.__setattr__(self, "adapter", NO_ADAPTER)
         # The folder's record names these, and is read from other working directories.
         for name in ("calibration",) if self.adapter == NO_ADAPTER else ("adapter", "calibration"):
-            if (given := getattr(self, name)) and (path := Path(given).expanduser()).exists():
+            if (given := getattr(self, name)) and (path := user_path(given)).exists():
                 object.__setattr__(self, name, str(path.resolve()))
         for flag, value, choices in (
             ("--dtype", self.dtype, FLOAT_DTYPES),

@@ -15,6 +15,7 @@ from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.record import RECORD
 from mlx_assay.convert.staging import Stage, staged
 from mlx_assay.convert.weight_files import write_weight_files
+from mlx_assay.disk import user_path
 from mlx_assay.distributed.balance import MAX_PARTS, balanced_ranges
 from mlx_assay.distributed.facts import checkpoint_facts
 from mlx_assay.errors import InputError
@@ -62,7 +63,7 @@ def split(
     if memory:
         _check_fit(plans, capacities)
 
-    output, facts, written = Path(output).expanduser(), checkpoint_facts(checkpoint), []
+    output, facts, written = user_path(output), checkpoint_facts(checkpoint), []
     job = [__version__, checkpoint.fingerprint(), [held.layers.stop for held in ranges]]
     with staged(output, json_sha256(job)) as stage:
         small_files = sum(checkpoint.source.files[name] for name in companions)

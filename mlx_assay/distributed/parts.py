@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.disk import user_path
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
 from mlx_assay.models.part_file import PART_FILE, PART_FOLDERS, part_name, read_part_file
@@ -17,7 +18,7 @@ from mlx_assay.models.part_file import PART_FILE, PART_FOLDERS, part_name, read_
 
 def split_parts(folder: str | Path) -> list[Path]:
     """The parts that are in a folder, in order. A model's own folder and a Hub id have none."""
-    path = Path(folder).expanduser()
+    path = user_path(folder)
     return (
         []
         if (path / CONFIG).exists()

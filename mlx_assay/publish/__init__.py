@@ -6,7 +6,9 @@ from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.companions import is_companion
+from mlx_assay.convert.options import NO_ADAPTER
 from mlx_assay.convert.record import read_record
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 from mlx_assay.publish.access import check_access, readable_repo, repo_name
@@ -53,7 +55,7 @@ def publish(
 
     `source` is what the folder must have passed against. By default it is the one that the folder names.
     """
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the one that `mlx-assay convert` wrote.")
     [repo] = [repo_name(repo)] if dry_run else check_access(repo, pull_request=pull_request)
@@ -68,7 +70,7 @@ def publish(
     report = report or current_report(folder, hashes, source)
     if report:
         _refuse_own_source(remote.repo if remote else repo, report.source)
-    local = Path(source).expanduser().absolute() if source else Path(record.source) if record else None
+    local = user_path(source).absolute() if source else Path(record.source) if record else None
     contents = gather(checkpoint, hashes, report, local)
     files = contents.files | _card_files(checkpoint, contents, repo, local, dry_run)
     for name, file in files.items():
@@ -110,7 +112,7 @@ def _card_files(
     origin = report.source if report else Origin.of(record.source, record.revision) if record else None
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None
-    has_adapter = bool(record and record.options.get("adapter"))
+    has_adapter = record is not None and record.options.get("adapter") not in (None, NO_ADAPTER)
     facts = CardFacts(repo, checkpoint, contents, origin, inherited, has_adapter, plot is not None)
     card = write_card(facts, own_card(folder, None if dry_run else repo))
     files = {CARD: File.of(card.encode())} | ({PLOT: File.of(plot)} if plot else {})

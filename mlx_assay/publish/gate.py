@@ -8,6 +8,7 @@ from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.source import FolderSource, open_source
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.convert.record import read_record
+from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.progress import notice
 from mlx_assay.verify import verify
@@ -77,11 +78,7 @@ def _doubt_of_source(report: Report, folder: Path, source: str | Path | None) ->
 def _is_against(report: Report, source: str | Path) -> bool:
     """A Hub id names the repo at any commit, as it does for `verify`."""
     origin = report.source
-    if (
-        origin.revision
-        and not Path(source).expanduser().is_dir()
-        and str(source).lower() == origin.id.lower()
-    ):
+    if origin.revision and not user_path(source).is_dir() and str(source).lower() == origin.id.lower():
         return True
     given = open_source(source)
     named = Origin.of(given.id, given.revision)

@@ -1,7 +1,6 @@
 """Read a recipe, and refuse every mistake that can be seen without the model."""
 
 import difflib
-import os
 import re
 import tomllib
 import unicodedata
@@ -13,6 +12,7 @@ import pydantic
 from mlx_assay.checkpoint.text import check_format, read_text
 from mlx_assay.convert.options import parse_size
 from mlx_assay.convert.recipe_file import RECIPE, RECIPE_FORMAT
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.recipe.schema import Gates, Recipe, Variant
@@ -142,5 +142,4 @@ def _folder_or_hub_id(name: str, folder: Path) -> str:
 
 
 def _from(folder: Path, name: str | Path) -> Path:
-    # pathlib's raises on an unknown `~user`.
-    return folder / os.path.expanduser(name)  # noqa: PTH111
+    return user_path(folder / user_path(name))

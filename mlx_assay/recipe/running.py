@@ -10,6 +10,7 @@ from typing import Literal
 
 from mlx_assay.checkpoint.source import Source, open_source
 from mlx_assay.convert.record import read_record
+from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.progress import notice
 from mlx_assay.publish import publish
@@ -58,7 +59,7 @@ def run_recipe(
     model = Origin.of(opened.id, None).id.rpartition("/")[2]
     repos = _repos(publishing, model, list(chosen), dry_run) if publishing else {}
 
-    folders = {label: output.expanduser() / f"{model}-{label}" for label in recipe.variants}
+    folders = {label: user_path(output) / f"{model}-{label}" for label in recipe.variants}
     outcomes = [Outcome(label, folders[label]) for label in chosen]
     for number, outcome in enumerate(outcomes, 1):
         label, folder = outcome.variant, outcome.folder
@@ -82,7 +83,7 @@ def run_recipe(
         for label, variant in recipe.variants.items()
         if folders[label] not in unverified and _is_from(folders[label], opened)
     }
-    return Run(outcomes, _compare(made, output.expanduser() / f"{model}-compare.html", trust_remote_code))
+    return Run(outcomes, _compare(made, user_path(output) / f"{model}-compare.html", trust_remote_code))
 
 
 def _is_from(folder: Path, source: Source) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.text import read_text
-from mlx_assay.disk import write_whole, written_whole
+from mlx_assay.disk import user_path, write_whole, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.load import lazy_model, load_tokenizer
@@ -50,7 +50,7 @@ def profile(
 ) -> Profile:
     """Write `kv-profile.json` and its plot into the folder. The options are the flags of `kv profile`."""
     budget = Budget(bits=bits, max_kl=max_kl, max_size=max_size, context=context)
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     if not os.access(folder, os.W_OK):
         raise InputError(f"{folder} is not a folder that can be written to. Give one that `convert` made.")
     checkpoint = open_checkpoint(folder)
@@ -173,7 +173,7 @@ def _text_ids(checkpoint: Checkpoint, text: str | Path | None, tokens: int, trus
     if (trained := context_length(checkpoint.config)) < _FEWEST_TOKENS:
         raise InputError(f"This model reads {trained} tokens at most, too few for its cache to be quantized.")
     tokens = min(tokens, trained)
-    whole = read_text(Path(text).expanduser()) if text else _BUILT_IN_TEXT.read_text(encoding="utf-8")
+    whole = read_text(user_path(text)) if text else _BUILT_IN_TEXT.read_text(encoding="utf-8")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=trusted)
     # Tokenizing takes a hundred times a text's size in memory.
     ids = tokenizer.encode(whole[: 20 * tokens], verbose=False)[:tokens]

@@ -7,6 +7,7 @@ import pydantic
 from pydantic import BaseModel
 
 from mlx_assay.checkpoint.text import check_format, read_json
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.progress import format_bytes
 from mlx_assay.quantize.kv.setting import FORMAT, PROFILE, Setting
@@ -82,7 +83,7 @@ class Profile(BaseModel):
 
 def read_profile(folder: str | Path) -> Profile | None:
     """None if the folder has none, or only a setting that someone wrote."""
-    path = Path(folder).expanduser() / PROFILE
+    path = user_path(folder) / PROFILE
     content = read_json(path) if path.is_file() else {}
     check_format(content.get("format"), FORMAT, path)
     if not content.keys() - {"format", "setting"}:

@@ -11,6 +11,7 @@ from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.checkpoint.source import FolderSource, Source
 from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.setting import PROFILE
 from mlx_assay.verify.kv_loss import KVLoss
@@ -184,7 +185,7 @@ class Report(BaseModel):
 
 def read_report(folder: str | Path) -> Report | None:
     """None for a folder that was never verified."""
-    path = Path(folder).expanduser() / REPORT
+    path = user_path(folder) / REPORT
     if not path.is_file():
         return None
     values = read_json(path)
@@ -210,7 +211,7 @@ def file_hashes(source: Source) -> dict[str, str]:
 def given_file(path: str | Path | None) -> GivenFile | None:
     if path is None:
         return None
-    file = Path(path).expanduser()
+    file = user_path(path)
     if not file.is_file():
         raise InputError(f"{path} is not a file. Check the path.")
     return GivenFile(name=file.name, sha256=file_sha256(file))

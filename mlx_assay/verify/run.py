@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.source import open_source
-from mlx_assay.disk import write_whole
+from mlx_assay.disk import user_path, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.models.part_file import PART_FILE
 from mlx_assay.progress import notice
@@ -60,7 +60,7 @@ def checked_settings(
 
 
 def as_path(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()
+    return None if path is None else user_path(path)
 
 
 def open_folder(folder: str | Path) -> Checkpoint:
@@ -96,7 +96,7 @@ def write_report(report: Report, destination: Path) -> None:
 def destination_for(folder: Checkpoint, output: str | Path | None) -> Path:
     if output is None and folder.source.revision is not None:
         raise InputError(f"{folder.source.id} is on the Hub, so its report needs a place. Add -o DIR.")
-    destination = Path(folder.source.id if output is None else output).expanduser()
+    destination = user_path(folder.source.id if output is None else output)
     check_writable(destination)
     return destination
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -22,7 +23,7 @@ def open_image(path: str | Path) -> Image.Image:
         # Pillow warns of sizes below our limit, and of odd metadata that does not touch the pixels.
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(Path(path).expanduser(), formats=_FORMATS) as image,
+            Image.open(user_path(path), formats=_FORMATS) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
                 raise too_large

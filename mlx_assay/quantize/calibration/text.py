@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, json_lines, read_text
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.progress import notice
 
@@ -29,7 +30,7 @@ def read_passages(path: str | Path | None) -> list[Passage]:
     """The passages of a plain or JSONL file. Without a file, those of the default set."""
     if path is None:
         return [passage for file in sorted(_DEFAULT_TEXTS.iterdir()) for passage in read_passages(file)]
-    path = Path(path).expanduser()
+    path = user_path(path)
     text = read_text(path)
     if "\0" in text:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")

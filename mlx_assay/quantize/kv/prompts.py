@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
@@ -95,7 +96,7 @@ def convert_prompt(
     model: str | Path | None = None,
 ) -> Saved:
     """Rewrite a prompt cache of any layout. `model` is the folder that a file from another tool is for."""
-    path, output = Path(path).expanduser(), _checked_request(output, layout, bits)
+    path, output = user_path(path), _checked_request(output, layout, bits)
     file = read_file(path)
     if output.exists() and output.samefile(path):
         raise InputError(f"{output} is the file to convert. Choose another with -o.")
@@ -124,7 +125,7 @@ def resume(
     raw: bool = False,
 ) -> tuple[list[Any], list[int]]:
     """The saved cache, and the ids that continue its prompt with `text`. `setting` quantizes float layers."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     file = read_file(path)
     check_model(path, file, checkpoint)
     caches = adopted(path, file, model)
@@ -152,7 +153,7 @@ def _checked_request(output: str | Path, layout: str, bits: int | None) -> Path:
         raise InputError(f"There is no layout {layout!r}. Choose {', '.join(LAYOUTS)}.")
     if bits is not None:
         check_width(bits)
-    check_writable(output := Path(output).expanduser())
+    check_writable(output := user_path(output))
     return output
 
 
