@@ -12,6 +12,8 @@ extensions = [
     Extension("mlx_assay.models._packed", ["mlx_assay/models/_packed.c"], extra_compile_args=["-O3"]),
 ]
 if sys.platform == "linux":
-    extensions.append(Extension("mlx_assay._cblas", ["mlx_assay/_cblas.c"], libraries=["dl"]))
+    extensions.append(
+        Extension("mlx_assay.upstream._cblas", ["mlx_assay/upstream/_cblas.c"], libraries=["dl"])
+    )
 
 setup(ext_modules=extensions)

@@ -2,7 +2,7 @@
 
 import os
 
-from mlx_assay.blas import use_tuned_blas
+from mlx_assay.upstream.blas import use_tuned_blas
 
 __version__ = "0.1.0"
 

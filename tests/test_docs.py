@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from mlx_assay.models import families
-from mlx_assay.models.family import own_families
-from mlx_assay.models.vision.picture import default_picture
+from mlx_assay.models.registry import own_families
+from mlx_assay.models.vision.images import default_picture
 from tests import tiny
 from tests.hub import USER
 from tests.models import phi

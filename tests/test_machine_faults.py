@@ -11,8 +11,8 @@ import pytest
 
 from mlx_assay import disk
 from mlx_assay.convert import convert
+from mlx_assay.reference.cache import reference_cache
 from mlx_assay.verify import verify
-from mlx_assay.verify.expected import reference_cache
 from tests import tiny
 
 

@@ -24,12 +24,12 @@ from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.convert.split import split
 from mlx_assay.models import load_model
-from mlx_assay.models.expand import expand_to_float32
+from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.publish import Publication, publish
 from mlx_assay.quantize.kv import setting_for
+from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.recipe.reading import read_recipe
 from mlx_assay.verify import compare, read_report, verify
-from mlx_assay.verify.kv_profile import read_profile
 from tests import tiny
 
 STORED = Path(__file__).with_name("stored")

@@ -12,7 +12,7 @@ from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.convert.sources import open_weights
-from mlx_assay.convert.staging import staged
+from mlx_assay.convert.write.staging import staged
 from mlx_assay.errors import InputError
 
 
@@ -52,8 +52,8 @@ def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) ->
 
 def _write_for_peft(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:
     from mlx_assay.adapters.peft_layout import write_peft
-    from mlx_assay.models.family import family_for
-    from mlx_assay.models.reference.skeleton import build_skeleton
+    from mlx_assay.models.registry import family_for
+    from mlx_assay.reference.model import build_skeleton
 
     model = build_skeleton(checkpoint, family_for(checkpoint.config).reference, trust_remote_code=False)
     # PEFT cannot open an MLX folder, so the adapter names what that was converted from.

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_assay.adapters.tokens import token_ids
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, Config, json_lines, read_text
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 200
 _FORMS = 'Write {"text": ...}, {"messages": [...]} or {"prompt": ..., "completion": ...} on each line.'

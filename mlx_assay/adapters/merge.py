@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.lora import open_adapter
-from mlx_assay.checkpoint.source import open_source
-from mlx_assay.convert.folder import write_folder
-from mlx_assay.convert.job import plan_job
+from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.sources import float_source
+from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed
 from mlx_assay.verify import Report, verify

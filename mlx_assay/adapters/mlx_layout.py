@@ -14,7 +14,7 @@ from mlx_assay.checkpoint.lora import Adapter, open_adapter
 from mlx_assay.checkpoint.lora.files import Update, is_embedding, is_token_embedding
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.errors import InputError
-from mlx_assay.models.expand import expanded_weight
+from mlx_assay.models.cpu_layers import expanded_weight
 from mlx_assay.models.family import role_by_name
 
 MERGE_INSTEAD = "Use `mlx-assay adapter merge` instead."

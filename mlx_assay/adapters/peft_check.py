@@ -15,10 +15,10 @@ from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, with_adapter
 from mlx_assay.checkpoint.lora.files import PEFT_WEIGHTS
 from mlx_assay.checkpoint.text import read_json, write_json
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.errors import InputError
-from mlx_assay.models.load import load_tokenizer
-from mlx_assay.models.reference.streamed import open_reference
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
+from mlx_assay.reference.model import open_reference
 
 _PROBE = "The ferry leaves at 7:45, unless fog closes the harbour.\ndef area(r):\n    return 3.14 * r ** 2"
 _FLOAT32 = np.dtype("float32")

@@ -24,13 +24,14 @@ from mlx_assay.adapters.mlx_layout import mlx_config
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
 from mlx_assay.checkpoint.text import json_sha256, write_json
-from mlx_assay.convert.staging import staged
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.convert.write.staging import staged
 from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
-from mlx_assay.models.expand import expand_to_float32
-from mlx_assay.models.family import family_for
-from mlx_assay.models.load import lazy_model, load_tokenizer
-from mlx_assay.progress import notice, progress
+from mlx_assay.log import notice, progress
+from mlx_assay.models.assembly import lazy_model
+from mlx_assay.models.cpu_layers import expand_to_float32
+from mlx_assay.models.registry import family_for
 
 _VALIDATIONS = 10
 _SECONDS_BETWEEN_CHECKPOINTS = 30
@@ -40,7 +41,7 @@ _MAX_RANK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TrainingSettings:
     steps: int = 200
     batch_size: int = 4
     learning_rate: float = 2e-4
@@ -67,7 +68,7 @@ class Settings:
 
 
 def train_adapter(
-    model: str | Path, data: Path, output: Path, validation: Path | None, settings: Settings
+    model: str | Path, data: Path, output: Path, validation: Path | None, settings: TrainingSettings
 ) -> History:
     checkpoint = open_checkpoint(model)
     encoder = Encoder(load_tokenizer(checkpoint.folder()), settings.max_length, settings.mask_prompt)
@@ -97,7 +98,7 @@ def train_adapter(
     return trainer.history
 
 
-def _adapted_model(checkpoint: Checkpoint, settings: Settings) -> tuple[nn.Module, list[str]]:
+def _adapted_model(checkpoint: Checkpoint, settings: TrainingSettings) -> tuple[nn.Module, list[str]]:
     """The frozen model with LoRA on its decoder's linear layers. Routers, experts and towers get none."""
     model = lazy_model(checkpoint)
     if not hasattr(model, "layers"):
@@ -133,7 +134,9 @@ def _adapted_model(checkpoint: Checkpoint, settings: Settings) -> tuple[nn.Modul
 
 
 class _Trainer:
-    def __init__(self, model: nn.Module, settings: Settings, checkpoint: Path, history: History) -> None:
+    def __init__(
+        self, model: nn.Module, settings: TrainingSettings, checkpoint: Path, history: History
+    ) -> None:
         self.model, self.settings, self.checkpoint, self.history = model, settings, checkpoint, history
         self.optimizer = optimizers.Adam(settings.learning_rate, bias_correction=True)
         self.optimizer.init(model.trainable_parameters())

@@ -15,12 +15,17 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from mlx_assay.checkpoint.source import FolderSource, read_range
-from mlx_assay.errors import InputError
-from mlx_assay.progress import format_bytes, notice
+from mlx_assay.errors import DownloadFailed, InputError
+from mlx_assay.log import notice
+from mlx_assay.units import format_bytes
 
 _UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 _ANNOUNCED_BYTES = 50_000_000
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+# A layer often begins in one file and ends in the next.
+FILES_KEPT = 2
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 def _resolve(repo: str, revision: str | None) -> str:
@@ -187,3 +192,34 @@ class HubSource:
             raise InputError(
                 f"Cannot reach the Hub for {self.id}. Check the network and HF_HUB_OFFLINE, or give a folder."
             ) from None
+
+
+class StreamedSource(HubSource):
+    """It reads a file that is in the user's cache from there, and never deletes one."""
+
+    def __init__(self, repo: str, revision: str | None, scratch: Path) -> None:
+        super().__init__(repo, revision)
+        self._scratch = scratch
+        self._copies: dict[str, Path] = {}
+        """The one that was used longest ago comes first."""
+        self._fetching = threading.Lock()
+
+    def path(self, name: str) -> Path:
+        if not name.endswith(_WEIGHT_SUFFIXES):
+            return super().path(name)
+        with self._fetching:
+            if name in self._copies:
+                self._copies[name] = self._copies.pop(name)
+            elif cached := self._cached(name):
+                return cached
+            else:
+                if len(self._copies) == FILES_KEPT:
+                    self._copies.pop(next(iter(self._copies))).unlink()
+                self._copies[name] = self._fetch(name)
+            return self._copies[name]
+
+    def _fetch(self, name: str) -> Path:
+        try:
+            return self.download(name, self._scratch)
+        except InputError as error:
+            raise DownloadFailed(error) from None

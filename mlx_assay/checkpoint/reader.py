@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 
 from mlx_assay.checkpoint.companions import companion_names, has_harmful_bom
+from mlx_assay.checkpoint.config import check_sizes
+from mlx_assay.checkpoint.formats.shards import read_shards, refuse_gguf
+from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.quantized import Packed, decode
-from mlx_assay.checkpoint.shards import read_shards, refuse_gguf
-from mlx_assay.checkpoint.sizes import check_sizes
-from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, json_sha256, read_json
 from mlx_assay.errors import InputError

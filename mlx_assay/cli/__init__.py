@@ -14,10 +14,10 @@ import click
 
 from mlx_assay import __version__
 from mlx_assay.cli.output import OWES_JSON, print_json
-from mlx_assay.cli.startup import defer_mlx_lm_imports
 from mlx_assay.disk import is_out_of_room
 from mlx_assay.errors import CheckFailed, InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
+from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
 
 EXAMPLES = """\b
 Examples:

@@ -6,7 +6,7 @@ import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.errors import CheckFailed
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 _PATH = click.Path(path_type=Path)
 
@@ -120,9 +120,9 @@ def train(
     model: str, data: Path, validation: Path | None, output: Path, as_json: bool, **settings: Any
 ) -> None:
     """Train a LoRA adapter on a float or quantized MLX model."""
-    from mlx_assay.adapters.train import Settings, train_adapter
+    from mlx_assay.adapters.train import TrainingSettings, train_adapter
 
-    history = train_adapter(model, data, output, validation, Settings(**settings))
+    history = train_adapter(model, data, output, validation, TrainingSettings(**settings))
     if as_json:
         print_json({"folder": output, **asdict(history)})
         return

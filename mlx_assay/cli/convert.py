@@ -8,7 +8,7 @@ from mlx_assay.cli.conversion_flags import conversion_flags, source_and_options
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.cli.verify import print_report
 from mlx_assay.errors import InputError
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
@@ -44,7 +44,7 @@ def command(
         if no_verify:
             raise InputError("Only a verified folder is uploaded. Leave out --no-verify or --upload-repo.")
         check_access(upload_repo)
-    from mlx_assay.convert import convert
+    from mlx_assay.convert.api import convert
     from mlx_assay.distributed.ranks import this_rank
 
     result = convert(source, output, revision=revision, stream=stream, **options)

@@ -5,7 +5,8 @@ import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.errors import InputError
-from mlx_assay.progress import format_bytes, notice, printable
+from mlx_assay.log import notice, printable
+from mlx_assay.units import format_bytes
 
 EXAMPLES = """\b
 Examples:

@@ -4,7 +4,7 @@ import click
 
 from mlx_assay.cli.conversion_flags import conversion_flags, source_and_options
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 EXAMPLES = """\b
 Examples:
@@ -18,9 +18,9 @@ Examples:
 def command(as_json: bool, revision: str | None, **flags: Any) -> None:
     """Show what `convert` would write, without downloading the weights."""
     source, options = source_and_options(**flags)
-    from mlx_assay.convert.job import plan_job
+    from mlx_assay.convert.api import plan_job
+    from mlx_assay.convert.job import summarize
     from mlx_assay.convert.options import Options
-    from mlx_assay.convert.summary import summarize
 
     plan = summarize(plan_job(source, revision, Options(**options)))
     if as_json:

@@ -7,7 +7,7 @@ import click
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 _PATH = click.Path(path_type=Path)
 _LAYOUTS = click.Choice(("mlx-lm", "mlx-lm-0.31", "swift", "mlx-assay"), case_sensitive=False)
@@ -62,7 +62,7 @@ def command() -> None:
 @json_option
 def profile(folder: Path, as_json: bool, **options: Any) -> None:
     """Measure what each width costs this model, and store the best setting in its folder."""
-    from mlx_assay.verify.kv_profile import profile as measure
+    from mlx_assay.quantize.kv.profile.api import profile as measure
 
     result = measure(folder, **options)
     if as_json:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from mlx_assay.progress import printable
+from mlx_assay.log import printable
 
 OWES_JSON = "mlx_assay.owes_json"
 """In the context's `meta`: `--json` was given, and its one value is not printed yet."""

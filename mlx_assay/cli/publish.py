@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 EXAMPLES = """\b
 Examples:

@@ -3,7 +3,7 @@ from dataclasses import asdict
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_table
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 EXAMPLES = """\b
 Examples:

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
@@ -52,7 +52,7 @@ def command(folder: str, parallel: str, as_json: bool, **flags: Any) -> None:
     from mlx_assay.verify import verify
 
     if this_rank().size > 1 or split_parts(folder):
-        from mlx_assay.verify.across import verify_across
+        from mlx_assay.verify.ranks import verify_across
 
         report = verify_across(folder, parallel, **flags)
     else:

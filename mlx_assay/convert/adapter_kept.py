@@ -13,13 +13,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint import LazyTensor
-from mlx_assay.convert.encode import Piece, encode
+from mlx_assay.checkpoint.arrays import to_mlx, to_numpy
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan, PlannedTensor
+from mlx_assay.convert.write.encode import Piece, encode
 from mlx_assay.errors import CheckFailed
-from mlx_assay.models.arrays import to_mlx, to_numpy
-from mlx_assay.progress import format_bytes
 from mlx_assay.quantize.width import AFFINE_BITS
+from mlx_assay.units import format_bytes
 
 LEAST_KEPT = 0.9
 _MOST_DOUBT = 0.25

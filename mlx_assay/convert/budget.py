@@ -1,16 +1,75 @@
-"""`--bpw` and `--max-size`: the widths that lose least in the bytes allowed."""
+"""Each weight's sensitivity, measured once for a source and a text, and kept in the user's cache."""
 
 import math
 import statistics
+import tempfile
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Literal
 
-from mlx_assay.convert.job import Job
-from mlx_assay.convert.measurements import FORMAT, Measurements, measurements_for, require_text_model
-from mlx_assay.convert.plan import Plan, PlannedTensor
-from mlx_assay.convert.shards import lay_out
+from pydantic import BaseModel, FiniteFloat
+
+from mlx_assay import __version__
+from mlx_assay.checkpoint.text import json_sha256, read_text
+from mlx_assay.convert.job import Job, require_text_model
+from mlx_assay.convert.plan import Plan, PlannedTensor, lay_out
+from mlx_assay.disk import cache_folder, user_path, write_whole
 from mlx_assay.errors import InputError
+from mlx_assay.log import notice
 from mlx_assay.quantize.allocation import Choice, allocate
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, Width
+
+FORMAT = 1
+# One bit changes a loss fourfold, so a rough measurement chooses nearly the same widths.
+_WINDOWS = 12
+
+
+class Sensitivities(BaseModel):
+    format: Literal[1] = 1
+    tokens: int
+    tensors: dict[str, dict[str, dict[str, FiniteFloat]]]
+    """By name, method and group size: the KL that a weight adds, times the square of its top code."""
+
+
+def sensitivities_for(job: Job) -> Sensitivities:
+    path = _cache_path(job)
+    # The first line is a hash of the second, so that a damaged file is measured again.
+    with suppress(OSError, ValueError):
+        digest, text = path.read_text(encoding="utf-8").split("\n")
+        if digest == json_sha256([path.name, text]):
+            return Sensitivities.model_validate_json(text)
+    measured = _measure(job)
+    text = measured.model_dump_json()
+    try:
+        write_whole(path, f"{json_sha256([path.name, text])}\n{text}")
+    except OSError as error:
+        notice(f"Note: the measurements cannot be kept in {path.parent}: {error.strerror}.")
+    return measured
+
+
+def _cache_path(job: Job) -> Path:
+    text = job.options.calibration and read_text(user_path(job.options.calibration))
+    facts = [__version__, job.checkpoint.fingerprint(), job.plan.config["dtype"], text]
+    return cache_folder("sensitivity") / json_sha256(facts)
+
+
+def _measure(job: Job) -> Sensitivities:
+    from mlx_assay.convert.calibrated import estimated_progress, source_model, targets, text_windows
+    from mlx_assay.quantize.calibration.sensitivity import measure
+
+    windows = text_windows(job)
+    count = min(_WINDOWS, len(windows))
+    windows = [windows[index * len(windows) // count] for index in range(count)]
+    tokens = sum(map(len, windows))
+    # All that could be quantized is measured, so that the result serves a job with other rules too.
+    every = [replace(target, width=Width(4)) for target in targets(job) if target.shape[-1] % 32 == 0]
+    reference = source_model(job)
+    with (
+        tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder,
+        estimated_progress(f"Measuring each weight's sensitivity on {tokens:,} tokens") as advance,
+    ):
+        return Sensitivities(tokens=tokens, tensors=measure(reference, windows, every, Path(folder), advance))
 
 
 def fit_budget(job: Job) -> Plan:
@@ -31,7 +90,7 @@ def fit_budget(job: Job) -> Plan:
     plan = plan_with(narrowest)
     if (spare := -_excess(plan, job)) < 0:
         raise _too_small(plan, job)
-    measured = measurements_for(job)
+    measured = sensitivities_for(job)
     losses = _Losses(measured, job.options.method, quantized)
     choices = [[Choice(tensor.nbytes, losses.of(tensor)) for tensor in options] for options in forms]
     floor = sum(tensor.nbytes for tensor in narrowest)
@@ -99,7 +158,7 @@ def _too_small(smallest: Plan, job: Job) -> InputError:
 class _Losses:
     """The KL that a tensor is expected to add at a width."""
 
-    def __init__(self, measured: Measurements, method: str, tensors: list[PlannedTensor]) -> None:
+    def __init__(self, measured: Sensitivities, method: str, tensors: list[PlannedTensor]) -> None:
         self._measured = {name: by_method[method] for name, by_method in measured.tensors.items()}
         rates = [
             self._measured[each.name]["32"] / each.size for each in tensors if each.name in self._measured

@@ -11,16 +11,15 @@ from filelock import FileLock
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.config import text_section
-from mlx_assay.convert.job import Job
-from mlx_assay.convert.measurements import require_text_model
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.convert.job import Job, require_text_model
 from mlx_assay.errors import InputError
-from mlx_assay.models.load import load_tokenizer
-from mlx_assay.models.reference.streamed import Reference, open_reference
-from mlx_assay.progress import notice, progress
+from mlx_assay.log import notice, progress
 from mlx_assay.quantize.calibration.passes import quantize_model
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
+from mlx_assay.reference.model import Reference, open_reference
 
 _FIRST_ESTIMATE_SECONDS = 20.0
 

@@ -1,24 +1,27 @@
 """A conversion that is planned and checked, and of which nothing is written yet."""
 
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import mlx.nn as nn
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.checkpoint.lora.merge import AdaptedSource
-from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.config import text_section
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.options import Options
-from mlx_assay.convert.plan import Plan
-from mlx_assay.convert.planner import make_plan, with_quantization_config
+from mlx_assay.convert.plan import Plan, lay_out
+from mlx_assay.convert.planner import make_plan
 from mlx_assay.convert.sources import float_source, map_checkpoint
-from mlx_assay.errors import UntrustedCode
-from mlx_assay.models.family import Family, own_families
-from mlx_assay.models.literals import transformers_defaults
+from mlx_assay.errors import InputError
+from mlx_assay.log import notice
+from mlx_assay.models.family import Family
 from mlx_assay.models.mapping import MappedTensor
-from mlx_assay.progress import notice
+
+CONTEXT_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -47,22 +50,6 @@ class Job:
             notice(f"Note: {note}")
 
 
-def plan_job(source: str | Path | Source, revision: str | None, options: Options) -> Job:
-    """Plan from headers alone. Only a budget and an adapter read weights, to measure them."""
-    files = open_source(source, revision) if isinstance(source, str | Path) else source
-    checkpoint, family, config, model, weights = map_checkpoint(float_source(files, None, options), options)
-    _require_trust(checkpoint, options)
-    plan = make_plan(checkpoint, family, config, model, weights, options)
-    job = Job(checkpoint, family, model, weights, options, plan)
-    if options.has_budget:
-        from mlx_assay.convert.budget import fit_budget
-
-        job = replace(job, plan=with_quantization_config(fit_budget(job), model))
-    if isinstance(checkpoint.source, AdaptedSource):
-        job = _keeping_update(job, files, config, checkpoint.source.changed)
-    return job
-
-
 def _keeping_update(job: Job, files: Source, config: Config, changed: frozenset[str]) -> Job:
     """Widen what would lose an adapter's update. Fails if the options forbid that."""
     from mlx_assay.convert.adapter_kept import SampledUpdate, cost_note
@@ -83,10 +70,51 @@ def _keeping_update(job: Job, files: Source, config: Config, changed: frozenset[
     return replace(job, weights=job.weights | wanted, plan=plan, update_kept=update.checked_share(plan))
 
 
-def _require_trust(checkpoint: Checkpoint, options: Options) -> None:
-    """Said now, and not after the whole conversion, when the check would have to run that code."""
-    model_type = checkpoint.config["model_type"]
-    if options.trust_remote_code or checkpoint.is_mlx or "auto_map" not in checkpoint.config:
-        return
-    if model_type not in own_families() and not transformers_defaults(model_type):
-        raise UntrustedCode(model_type)
+def summarize(job: Job) -> dict[str, Any]:
+    plan = job.plan
+    modules: dict[tuple[str, str], dict[str, Any]] = {}
+    for tensor in plan.tensors:
+        pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", tensor.name.removesuffix(".weight"))
+        width = str(tensor.width or tensor.dtype)
+        row = modules.setdefault(
+            (pattern, width),
+            {"module": pattern, "role": tensor.role, "width": width, "count": 0, "parameters": 0, "bytes": 0},
+        )
+        row["count"] += 1
+        row["parameters"] += tensor.size
+        row["bytes"] += tensor.nbytes
+    cache_bytes = _cache_values_per_token(plan.config) * (4 if plan.config["dtype"] == "float32" else 2)
+    return {
+        "source": {"id": job.checkpoint.source.id, "revision": job.checkpoint.source.revision},
+        "model_type": plan.config["model_type"],
+        "parameters": plan.parameters,
+        "bytes": sum(shard.nbytes for shard in lay_out(plan)),
+        "bits_per_weight": plan.bits_per_weight,
+        "cache_bytes_per_token": cache_bytes,
+        "context_tokens": CONTEXT_TOKENS,
+        "memory_bytes": plan.nbytes + cache_bytes * CONTEXT_TOKENS,
+        "modules": list(modules.values()),
+        "notes": list(plan.notes),
+    }
+
+
+def _cache_values_per_token(config: Config) -> int:
+    """An upper bound where some layers are recurrent or have a window, and 0 with no attention at all."""
+    text = text_section(config)
+
+    def size(*keys: str) -> int:
+        return next((text[key] for key in keys if isinstance(text.get(key), int)), 0)
+
+    layers, heads = (
+        size("num_hidden_layers", "n_layer", "n_layers"),
+        size("num_attention_heads", "n_head", "n_heads"),
+    )
+    if latent := size("kv_lora_rank"):
+        return layers * (latent + size("qk_rope_head_dim"))
+    head_size = size("head_dim") or size("hidden_size", "n_embd", "d_model") // max(heads, 1)
+    return 2 * layers * (size("num_key_value_heads") or heads) * head_size
+
+
+def require_text_model(job: Job) -> None:
+    if job.family.runtime is None:
+        raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.formats.safetensors import encode_header
 from mlx_assay.models.family import Role
-from mlx_assay.quantize.width import Stored, Width
+from mlx_assay.quantize.width import TensorSpec, Width
+
+MAX_SHARD_BYTES = 5 << 30
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,9 @@ class PlannedTensor:
         return math.prod(self.shape)
 
     @property
-    def stored(self) -> list[Stored]:
+    def stored(self) -> list[TensorSpec]:
         if self.width is None:
-            return [Stored(self.name, self.shape, self.dtype)]
+            return [TensorSpec(self.name, self.shape, self.dtype)]
         return self.width.stored(self.module, self.shape, self.dtype)
 
     @property
@@ -64,3 +67,42 @@ class Plan:
     def bits_per_weight(self) -> float:
         """Scales, biases and float tensors count."""
         return 8 * self.nbytes / self.parameters
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    tensors: tuple[PlannedTensor, ...]
+    header: bytes
+    offsets: dict[str, int]
+    """Where each stored tensor starts in the file."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
+
+
+def lay_out(plan: Plan) -> list[Shard]:
+    groups: list[list[PlannedTensor]] = [[]]
+    filled = 0
+    for tensor in plan.tensors:
+        if filled and filled + tensor.nbytes > MAX_SHARD_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(tensor)
+        filled += tensor.nbytes
+    shards = []
+    for number, tensors in enumerate(groups, 1):
+        suffix = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
+        stored = (part for tensor in tensors for part in tensor.stored)
+        shards.append(
+            Shard(f"model{suffix}.safetensors", tuple(tensors), *encode_header(stored, {"format": "mlx"}))
+        )
+    return shards
+
+
+def shard_index(plan: Plan, shards: list[Shard]) -> Config:
+    return {
+        "metadata": {"total_size": plan.nbytes, "total_parameters": plan.parameters},
+        "weight_map": {name: shard.name for shard in shards for name in shard.offsets},
+    }

@@ -12,10 +12,9 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.convert.companions import hidden_stop_ids, with_stop_ids
-from mlx_assay.convert.encode import keeps_codes
-from mlx_assay.convert.options import Options
+from mlx_assay.convert.options import Options, preset_bits
 from mlx_assay.convert.plan import Plan, PlannedTensor
-from mlx_assay.convert.rules import preset_bits
+from mlx_assay.convert.write.encode import keeps_codes
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family
 from mlx_assay.models.mapping import MappedTensor

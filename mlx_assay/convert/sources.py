@@ -1,28 +1,95 @@
-"""From a source to the model that it describes, with every weight in place and still unread."""
+"""An MLX folder as a source: its quantized weights as floats that are decoded when they are read."""
 
 import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
-from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor, open_checkpoint
+from mlx_assay.checkpoint.arrays import mlx_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.companions import check_companion
+from mlx_assay.checkpoint.formats.shards import has_weights
+from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter, read_adapter, with_adapter
 from mlx_assay.checkpoint.lora.beside import holds_adapter
+from mlx_assay.checkpoint.quantized import Packed, without_quantization
 from mlx_assay.checkpoint.reader import CONFIG
-from mlx_assay.checkpoint.shards import has_weights
-from mlx_assay.checkpoint.source import Source, open_source
-from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.checkpoint.source import Source
+from mlx_assay.checkpoint.tensor import BFLOAT16, FLOAT_DTYPES
 from mlx_assay.checkpoint.tied import with_tie_settled
-from mlx_assay.convert.dequantize import dequantized
 from mlx_assay.convert.options import NO_ADAPTER, Options
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import is_tied
-from mlx_assay.models.family import Family, family_for
+from mlx_assay.models.family import Family
 from mlx_assay.models.layouts import is_unused, lenient_sanitize, with_interleaved_codes
 from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors, some_tensors
+from mlx_assay.models.registry import family_for
+from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Width
+
+
+def dequantized(checkpoint: Checkpoint, dtype: np.dtype | None) -> Checkpoint:
+    """The values of `mx.dequantize` in `dtype`, or else in the model's. A float folder is left as it is."""
+    tensors = dict(checkpoint.tensors)
+    modules = [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
+    modules = [module for module in modules if f"{module}.weight" in tensors]
+    if not checkpoint.is_mlx or not modules:
+        return checkpoint
+    floats = [tensors[f"{module}.scales"] for module in modules] + list(tensors.values())
+    dtype = dtype or next((part.dtype for part in floats if part.dtype in FLOAT_DTYPES.values()), BFLOAT16)
+    packed = {}
+    for module in modules:
+        if f"{module}.global_scale" in tensors:
+            raise InputError(f"{module} has a global scale, which is not supported. Convert the float model.")
+        names = [f"{module}.{part}" for part in ("weight", "scales", "biases")]
+        parts = tuple(tensors.pop(name) for name in names if name in tensors)
+        width = _width(module, parts, checkpoint.config.get("quantization"))
+        tensors[names[0]] = decoded = _decoded(parts, width, dtype)
+        packed[names[0]] = Packed(width.bits, width.group_size, width.mode, parts, decoded)
+    config = without_quantization(checkpoint.config) | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
+    return replace(checkpoint, config=config, tensors=tensors, packed=packed, decoded_from="mlx")
+
+
+def _width(module: str, parts: tuple[LazyTensor, ...], quantization: Config | None) -> Width:
+    """The shapes give bits × group size. Tools list not every module, so the config settles only a doubt."""
+    words, scales = parts[:2]
+    if scales.dtype == np.uint8:
+        widths = [Width(*sizes, mode) for mode, sizes in FLOAT_MODES.items()]
+    else:
+        widths = [Width(bits, group_size) for bits in AFFINE_BITS for group_size in AFFINE_GROUPS]
+    if len(words.shape) > 1 and words.size and (scales.is_float or scales.dtype == np.uint8):
+        stored = [(part.shape, part.dtype) for part in parts]
+        settings = quantization if isinstance(quantization, dict) else {}
+        listed = settings[module] if isinstance(settings.get(module), dict) else settings
+
+        def fits(width: Width) -> bool:
+            shape = (*words.shape[:-1], words.shape[-1] * 32 // width.bits)
+            expected = [part[1:] for part in width.stored(module, shape, scales.dtype)]
+            return expected == stored and shape[-1] % width.group_size == 0
+
+        fitting = list(filter(fits, widths))
+        chosen = [width for width in fitting if width.group_size == listed.get("group_size")]
+        chosen = chosen or [width for width in fitting if width.bits == listed.get("bits")] or fitting
+        if len(chosen) == 1:
+            return chosen[0]
+    raise InputError(
+        f"The tensors of {module} do not fit the quantization in config.json. Download the model again."
+    )
+
+
+def _decoded(parts: tuple[LazyTensor, ...], width: Width, dtype: np.dtype) -> LazyTensor:
+    def rows(start: int, stop: int) -> np.ndarray:
+        words, *others = (part.read_rows(start, stop) for part in parts)
+        if width.mode == "affine":
+            others = [values.astype(dtype, copy=False) for values in others]
+        settings = {"group_size": width.group_size, "bits": width.bits, "mode": width.mode}
+        return to_numpy(mx.dequantize(*map(to_mlx, (words, *others)), **settings, dtype=mlx_dtype(dtype)))
+
+    *outer, words = parts[0].shape
+    return LazyTensor.by_rows((*outer, words * 32 // width.bits), dtype, rows)
 
 
 class SourceModel(NamedTuple):

@@ -10,22 +10,21 @@ from mlx_assay.checkpoint import Checkpoint, LazyTensor, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.text import json_sha256, read_json, write_json
 from mlx_assay.convert.companions import write_companions
-from mlx_assay.convert.options import parse_size
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.record import RECORD
-from mlx_assay.convert.staging import Stage, staged
-from mlx_assay.convert.weight_files import write_weight_files
+from mlx_assay.convert.write.shards import write_weight_files
+from mlx_assay.convert.write.staging import Stage, staged
 from mlx_assay.disk import user_path
-from mlx_assay.distributed.balance import MAX_PARTS, balanced_ranges
-from mlx_assay.distributed.facts import checkpoint_facts
+from mlx_assay.distributed.parts import MAX_PARTS, balanced_ranges
+from mlx_assay.distributed.ranks import checkpoint_facts
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import family_for, role_by_name
-from mlx_assay.models.layer_range import depth_of, is_tied
-from mlx_assay.models.load import folder_config, lazy_model
+from mlx_assay.models.assembly import folder_config, lazy_model
+from mlx_assay.models.family import role_by_name
 from mlx_assay.models.mapping import map_tensors
-from mlx_assay.models.part_file import PART_FILE, PartFile, part_name
-from mlx_assay.progress import format_bytes
+from mlx_assay.models.parts.ranges import PART_FILE, PartFile, depth_of, is_tied, part_name
+from mlx_assay.models.registry import family_for
 from mlx_assay.quantize.kv.setting import PROFILE
+from mlx_assay.units import format_bytes, parse_size
 
 
 @dataclass(frozen=True)

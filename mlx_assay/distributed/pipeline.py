@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.distributed.ranks import Ranks
-from mlx_assay.models.part import Part
+from mlx_assay.models.parts.model import Part
 
 _DTYPES = (mx.float32, mx.bfloat16, mx.float16)
 

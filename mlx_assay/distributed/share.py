@@ -8,16 +8,15 @@ from mlx.utils import tree_flatten
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.distributed import tensor
-from mlx_assay.distributed.balance import balanced_ranges
-from mlx_assay.distributed.facts import checkpoint_facts, config_hash
+from mlx_assay.distributed.parts import balanced_ranges
 from mlx_assay.distributed.pipeline import Pipeline
-from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.distributed.ranks import Ranks, checkpoint_facts, config_hash
 from mlx_assay.errors import InputError
-from mlx_assay.models.layer_range import depth_of
-from mlx_assay.models.load import lazy_model
-from mlx_assay.models.part import lazy_part
-from mlx_assay.models.part_file import PartFile, read_part_file
-from mlx_assay.progress import format_bytes, notice
+from mlx_assay.log import notice
+from mlx_assay.models.assembly import lazy_model
+from mlx_assay.models.parts.model import lazy_part
+from mlx_assay.models.parts.ranges import PartFile, depth_of, read_part_file
+from mlx_assay.units import format_bytes
 
 PARALLEL = ("pipeline", "tensor")
 

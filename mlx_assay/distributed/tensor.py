@@ -15,8 +15,8 @@ from mlx.utils import tree_map
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.errors import InputError
+from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.decoder import Args, CausalLM
-from mlx_assay.models.load import lazy_model
 
 _TYPES = ("llama", "mistral", "phi3", "phimoe")
 _CUT_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
@@ -59,7 +59,7 @@ def shard(model: CausalLM, ranks: Ranks) -> CausalLM:
         # Experts are weighted and added first, so that one state a token crosses the network.
         for name in {"self_attn", "mlp", "block_sparse_moe"} & layer.keys():
             layer[name] = _Summed(layer[name])
-    model.model.embed_tokens = _Embedding(model.model.embed_tokens, ranks)
+    model.model.embed_tokens = _ShardedEmbedding(model.model.embed_tokens, ranks)
     if "lm_head" in model:
         model.lm_head = _Head(model.lm_head, ranks)
     return model
@@ -121,7 +121,7 @@ class _Head(nn.Module):
         return mx.moveaxis(shares, 0, -2).flatten(-2)[..., : self.vocabulary]
 
 
-class _Embedding(_Head):
+class _ShardedEmbedding(_Head):
     def __call__(self, ids: mx.array) -> mx.array:
         rows = ids.astype(mx.int32) - self.start
         own = mx.clip(rows, 0, self.rows - 1)

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 
 _POLL_SECONDS = 0.2
 # A neighbour that has finished, or has refused what this rank is about to refuse, leaves a moment earlier.

@@ -7,11 +7,10 @@ from pathlib import Path
 import jinja2
 import mlx.core as mx
 
-from mlx_assay.checkpoint.config import text_section
+from mlx_assay.checkpoint.config import CONTEXT_LIMIT, text_section
 from mlx_assay.errors import InputError
-from mlx_assay.generate.runner import Runner
-from mlx_assay.models.decoder_config import CONTEXT_LIMIT
-from mlx_assay.progress import notice
+from mlx_assay.generate.runner import LoadedModel
+from mlx_assay.log import notice
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Prompt:
     """`pixel_values` and whatever else a vision model takes beside the ids."""
 
 
-def text_prompt(runner: Runner, text: str, system: str | None, *, raw: bool) -> Prompt:
+def text_prompt(runner: LoadedModel, text: str, system: str | None, *, raw: bool) -> Prompt:
     tokenizer = runner.tokenizer
     if raw or not tokenizer.chat_template:
         if system is not None:
@@ -41,7 +40,7 @@ def text_prompt(runner: Runner, text: str, system: str | None, *, raw: bool) -> 
     return Prompt(ids)
 
 
-def image_prompt(runner: Runner, text: str, images: Sequence[str]) -> Prompt:
+def image_prompt(runner: LoadedModel, text: str, images: Sequence[str]) -> Prompt:
     from mlx_assay.models.vision.images import open_image
 
     if runner.family.image_inputs is None:
@@ -56,7 +55,7 @@ def image_prompt(runner: Runner, text: str, images: Sequence[str]) -> Prompt:
     )
 
 
-def room_for_reply(runner: Runner, prompt_tokens: int, max_tokens: int) -> int:
+def room_for_reply(runner: LoadedModel, prompt_tokens: int, max_tokens: int) -> int:
     """A capped folder is wrong past its limit, so it stops there. Any other is only untrained there."""
     config = text_section(runner.checkpoint.config)
     if limit := config.get(CONTEXT_LIMIT):

@@ -13,9 +13,9 @@ from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.generate.decoding import beam_search, left_padded, make_sampler, prefill, sampled_tokens
 from mlx_assay.generate.prompts import Prompt, image_prompt, room_for_reply, text_prompt
 from mlx_assay.generate.request import Request
-from mlx_assay.generate.runner import Runner
-from mlx_assay.models.family import own_families
-from mlx_assay.progress import notice
+from mlx_assay.generate.runner import LoadedModel
+from mlx_assay.log import notice
+from mlx_assay.models.registry import own_families
 from mlx_assay.quantize.kv import make_cache, reorder, setting_for
 from mlx_assay.quantize.kv.files.tidy import position
 from mlx_assay.quantize.kv.setting import Setting
@@ -43,7 +43,9 @@ class Generation:
     cache_bytes: int = 0
 
 
-def generate(runner: Runner, request: Request, on_text: Callable[[str], None] | None = None) -> Generation:
+def generate(
+    runner: LoadedModel, request: Request, on_text: Callable[[str], None] | None = None
+) -> Generation:
     """`on_text` gets the reply to a single prompt piece by piece, as it is settled."""
     runner.ranks.agree({f"the option {name}": value for name, value in asdict(request).items()})
     mx.random.seed(runner.ranks.from_leader(secrets.randbits(32) if request.seed is None else request.seed))
@@ -63,7 +65,7 @@ def generate(runner: Runner, request: Request, on_text: Callable[[str], None] | 
     return result
 
 
-def _pads_rightly(runner: Runner, rows: int) -> bool:
+def _pads_rightly(runner: LoadedModel, rows: int) -> bool:
     """Some stock definitions fail on a padded batch or mix its rows, so a few tokens try it first."""
     if rows == 1 or runner.checkpoint.config["model_type"] in own_families():
         return True
@@ -84,7 +86,7 @@ def _pads_rightly(runner: Runner, rows: int) -> bool:
 
 
 def _prompts_and_cache(
-    runner: Runner, request: Request, texts: Sequence[str], setting: Setting | None
+    runner: LoadedModel, request: Request, texts: Sequence[str], setting: Setting | None
 ) -> tuple[list[Prompt], list[Any]]:
     if request.prompt_cache:
         from mlx_assay.quantize.kv.prompts import resume
@@ -108,7 +110,7 @@ def _prompts_and_cache(
 
 
 def _reply_tokens(
-    runner: Runner,
+    runner: LoadedModel,
     request: Request,
     prompts: Sequence[Prompt],
     cache: list[Any],

@@ -7,20 +7,21 @@ import mlx.nn as nn
 
 from mlx_assay.adapters.mlx_layout import apply_adapter
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.convert.in_memory import converted_model
-from mlx_assay.convert.job import plan_job
+from mlx_assay.checkpoint.tokenizer import load_tokenizer, stop_ids
+from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
+from mlx_assay.convert.write.rows import converted_model
 from mlx_assay.distributed.parts import open_own
 from mlx_assay.distributed.ranks import Ranks
 from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
-from mlx_assay.models.family import Family, family_for
-from mlx_assay.models.load import load_tokenizer, stop_ids
+from mlx_assay.models.family import Family
+from mlx_assay.models.registry import family_for
 
 
 @dataclass(frozen=True)
-class Runner:
+class LoadedModel:
     checkpoint: Checkpoint
     family: Family
     model: nn.Module
@@ -29,7 +30,9 @@ class Runner:
     ranks: Ranks
 
 
-def load_runner(folder: str, options: Options, adapter: str | None, ranks: Ranks, parallel: str) -> Runner:
+def load_runner(
+    folder: str, options: Options, adapter: str | None, ranks: Ranks, parallel: str
+) -> LoadedModel:
     if ranks.size > 1 and (adapter or options.width):
         raise InputError("Ranks run a finished folder. Convert first, with --adapter or --bits there.")
     checkpoint = open_own(folder, ranks)
@@ -44,4 +47,4 @@ def load_runner(folder: str, options: Options, adapter: str | None, ranks: Ranks
     tune_for_device(model)
     if adapter:
         apply_adapter(model, adapter)
-    return Runner(checkpoint, family, model, tokenizer, stop_ids(checkpoint, tokenizer), ranks)
+    return LoadedModel(checkpoint, family, model, tokenizer, stop_ids(checkpoint, tokenizer), ranks)

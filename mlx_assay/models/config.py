@@ -4,7 +4,7 @@ import copy
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.tied import TIE, has_head
-from mlx_assay.models.literals import transformers_defaults
+from mlx_assay.upstream.source_text import transformers_defaults
 
 
 def portable_config(checkpoint: Checkpoint) -> Config:

@@ -1,7 +1,4 @@
-"""What Llama and the Phi families share: embeddings, a stack of layers, a norm and a head.
-
-Attributes are named as the tensors are, which is also as mlx-lm names them.
-"""
+"""Activations by their names in transformers' configs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +6,37 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
 from mlx_lm.models.cache import KVCache
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.attention import Mask, attend, causal_mask, join_heads, split_heads
 from mlx_assay.models.rope import Rope
+
+_ACTIVATIONS: dict[str, Callable[[mx.array], mx.array]] = {
+    "silu": nn.silu,
+    "swish": nn.silu,
+    "gelu": nn.gelu,
+    "gelu_new": nn.gelu_approx,
+    "gelu_fast": nn.gelu_approx,
+    "gelu_pytorch_tanh": nn.gelu_approx,
+    "quick_gelu": nn.gelu_fast_approx,
+    "relu": nn.relu,
+    "relu2": nn.relu2,
+}
+
+
+def activation(name: str) -> Callable[[mx.array], mx.array]:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"hidden_act is {name!r}, and must be one of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def gated(name: str) -> Callable[[mx.array, mx.array], mx.array]:
+    """The function `(gate, up) -> activation(gate) * up`."""
+    activate = activation(name)
+    return swiglu if activate is nn.silu else lambda gate, up: activate(gate) * up
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,10 @@
 import math
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.config import CONTEXT_LIMIT
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
 from mlx_assay.models.rope import longrope_gain, rope_settings
-
-CONTEXT_LIMIT = "context_limit"
-"""The key under which a capped config gives the most tokens that it is right for."""
 
 
 def spelled_out(checkpoint: Checkpoint, defaults: Config) -> Config:

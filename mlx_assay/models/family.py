@@ -1,19 +1,14 @@
 """A Family holds all that is particular to an architecture."""
 
-import importlib
-import pkgutil
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Literal
 
 import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.errors import InputError
-from mlx_assay.models import families
 from mlx_assay.models.config import portable_config
 
 Role = Literal["tower", "projector", "router", "expert", "attention", "embedding", "head", "other"]
@@ -63,22 +58,3 @@ class Family:
 
     The MLX model and the PyTorch reference take the same inputs.
     """
-
-
-@cache
-def own_families() -> dict[str, Family]:
-    found = [
-        importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
-        for module in pkgutil.iter_modules(families.__path__)
-    ]
-    return {model_type: family for family in found for model_type in family.model_types}
-
-
-def family_for(config: Config) -> Family:
-    """Our own family for a config if we have one, and otherwise a stock definition."""
-    from mlx_assay.models.stock import stock_family
-
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str):
-        raise InputError("config.json has no model_type. Add the one that the model's page gives.")
-    return own_families().get(model_type) or stock_family(config)

@@ -11,8 +11,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
-from mlx_assay.models.mapping import MappedTensor
-from mlx_assay.models.spans import Sanitize
+from mlx_assay.models.mapping import MappedTensor, Sanitize
 
 Weights = dict[str, mx.array]
 Shapes = dict[str, tuple[int, ...]]

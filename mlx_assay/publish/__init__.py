@@ -10,7 +10,7 @@ from mlx_assay.convert.options import NO_ADAPTER
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.publish.access import check_access, readable_repo, repo_name
 from mlx_assay.publish.card import CardFacts, write_card
 from mlx_assay.publish.contents import Contents, gather
@@ -21,7 +21,7 @@ from mlx_assay.publish.plot import parity_plot
 from mlx_assay.publish.remote import OtherModel, Remote
 from mlx_assay.publish.retry import retried
 from mlx_assay.publish.upload import File, Upload
-from mlx_assay.verify.report import Origin, file_hashes
+from mlx_assay.verify.report.schema import SourceName, file_hashes
 
 __all__ = ["Publication", "publish"]
 
@@ -64,7 +64,7 @@ def publish(
     if not checkpoint.is_mlx:
         raise InputError(f"{folder} is not an MLX folder. Run `mlx-assay convert` on it first.")
     if record := read_record(folder):
-        _refuse_own_source(remote.repo if remote else repo, Origin.of(record.source, record.revision))
+        _refuse_own_source(remote.repo if remote else repo, SourceName.of(record.source, record.revision))
     report = None if override_gate else passing_report(folder, source)
     hashes = report.files if report else file_hashes(checkpoint.source)
     report = report or current_report(folder, hashes, source)
@@ -88,7 +88,7 @@ def publish(
     return Publication(repo, url, commit, sizes, card, sorted(upload.deleted))
 
 
-def _refuse_own_source(repo: str, origin: Origin) -> None:
+def _refuse_own_source(repo: str, origin: SourceName) -> None:
     """Even an MLX source would be lost. The Hub takes an id in any letter case."""
     if origin.revision and origin.id.lower() == repo.lower():
         raise OtherModel(repo, "holds the model that this folder was made from")
@@ -109,7 +109,7 @@ def _card_files(
     """The card, its plot, and the licence file that it links to."""
     folder, report = Path(checkpoint.source.id), contents.report
     record = read_record(folder)
-    origin = report.source if report else Origin.of(record.source, record.revision) if record else None
+    origin = report.source if report else SourceName.of(record.source, record.revision) if record else None
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None
     has_adapter = record is not None and record.options.get("adapter") not in (None, NO_ADAPTER)

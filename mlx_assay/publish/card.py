@@ -9,14 +9,15 @@ import jinja2
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import family_for
-from mlx_assay.progress import format_bytes, notice
+from mlx_assay.log import notice
+from mlx_assay.models.registry import family_for
 from mlx_assay.publish.contents import Contents
 from mlx_assay.publish.markdown import Markdown, as_block, as_text
 from mlx_assay.publish.metadata import Card
 from mlx_assay.publish.names import LICENCE, PLOT
-from mlx_assay.verify.kv_profile import read_profile
-from mlx_assay.verify.report import Origin
+from mlx_assay.quantize.kv.profile.api import read_profile
+from mlx_assay.units import format_bytes
+from mlx_assay.verify.report.schema import SourceName
 
 _START, _END = "<!-- mlx-assay:start -->", "<!-- mlx-assay:end -->"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -39,7 +40,7 @@ class CardFacts:
     """Checked, so it holds only letters, digits and `/-_.`."""
     checkpoint: Checkpoint
     contents: Contents
-    origin: Origin | None
+    origin: SourceName | None
     inherited: dict[str, Any]
     """From the source's card."""
     has_adapter: bool

@@ -12,8 +12,7 @@ import tomli_w
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.reader import INDEX
 from mlx_assay.checkpoint.text import read_json, read_text
-from mlx_assay.convert.recipe_file import RECIPE
-from mlx_assay.convert.record import RECORD, SENSITIVITY, read_record
+from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY, read_record
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.publish.names import CONFIGS, as_config, small_files, strings
 from mlx_assay.publish.privacy import (
@@ -24,8 +23,8 @@ from mlx_assay.publish.privacy import (
 )
 from mlx_assay.publish.upload import File
 from mlx_assay.quantize.kv import setting as kv
-from mlx_assay.verify.page import render
-from mlx_assay.verify.report import PAGE, REPORT, Origin, Report, is_model_file
+from mlx_assay.verify.report.page import render
+from mlx_assay.verify.report.schema import PAGE, REPORT, Report, SourceName, is_model_file
 
 _MEASUREMENTS = (SENSITIVITY, kv.PROFILE, kv.PLOT)
 
@@ -98,7 +97,7 @@ def _read_recipe(path: Path) -> dict[str, Any] | None:
 
 def _pinned(table: dict[str, Any]) -> dict[str, Any]:
     """A source inside the Hub's cache is named by its id, so its commit must be given too."""
-    revision = Origin.of(str(table.get("source")), table.get("revision")).revision
+    revision = SourceName.of(str(table.get("source")), table.get("revision")).revision
     return table | {"revision": revision} if revision else table
 
 

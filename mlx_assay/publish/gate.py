@@ -4,17 +4,18 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
+from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.reader import CONFIG
-from mlx_assay.checkpoint.source import FolderSource, open_source
+from mlx_assay.checkpoint.source import FolderSource
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.verify import verify
+from mlx_assay.verify.api import write_report
 from mlx_assay.verify.identity import source_stamp
-from mlx_assay.verify.report import Origin, Report, Settings, file_hashes, read_report
-from mlx_assay.verify.run import write_report
+from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, file_hashes, read_report
 from mlx_assay.verify.verdict import contradiction
 
 # As a layer's relative error or a KL, this is above what float32 sums cause. Rounded weights exceed it.
@@ -27,7 +28,7 @@ def passing_report(folder: Path, source: str | Path | None) -> Report:
     if report is None or (changed := report.changed_files(folder)):
         notice(f"{changed[0]} changed after {folder} was verified" if report else f"{folder} has no report")
         _refuse_changed_weights(folder, report)
-        report = _verified_anew(folder, source, report.settings if report else Settings())
+        report = _verified_anew(folder, source, report.settings if report else VerifySettings())
     elif doubt := _doubt_of_source(report, folder, source):
         notice(f"The report of {folder} {doubt}")
         # A slip in --source must not cost the folder its report.
@@ -81,7 +82,7 @@ def _is_against(report: Report, source: str | Path) -> bool:
     if origin.revision and not user_path(source).is_dir() and str(source).lower() == origin.id.lower():
         return True
     given = open_source(source)
-    named = Origin.of(given.id, given.revision)
+    named = SourceName.of(given.id, given.revision)
     if named.revision:
         return (named.id.lower(), named.revision) == (origin.id.lower(), origin.revision)
     return report.source_stamp == source_stamp(given.id)
@@ -95,7 +96,7 @@ def _may_be_against_a_copy(report: Report, folder: Path) -> bool:
     if record := read_record(folder):
         was_rounded = any(record.options.get(key) for key in ("bits", "bpw", "max_size", "rules", "preset"))
         was_edited = any(report.files.get(name, digest) != digest for name, digest in record.files.items())
-        is_recorded = Origin.of(record.source, record.revision) == report.source
+        is_recorded = SourceName.of(record.source, record.revision) == report.source
         return was_rounded or not is_recorded or (was_edited and report.source.id == report.name)
     is_quantized = "quantization" in read_json(folder / CONFIG)
     return is_quantized or report.source.id == report.name
@@ -114,7 +115,7 @@ def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
 
 
 def _verified_anew(
-    folder: Path, source: str | Path | None, earlier: Settings, output: str | None = None
+    folder: Path, source: str | Path | None, earlier: VerifySettings, output: str | None = None
 ) -> Report:
     """With the limits of the earlier report, so that a stale failure cannot pass under laxer ones."""
     if given := earlier.text or earlier.image:

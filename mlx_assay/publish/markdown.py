@@ -3,7 +3,7 @@
 import html
 import re
 
-from mlx_assay.progress import printable
+from mlx_assay.log import printable
 
 # `$` starts maths on the Hub. A colon, `www.` and `@` can start a link or an emoji.
 _ACTIVE = re.compile(r"[\\`*_\[\]|~#!$@{}]|:(?=\S)|(?<=www)\.|^[-+=]", re.IGNORECASE)

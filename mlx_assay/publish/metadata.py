@@ -11,9 +11,9 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.publish.retry import retried
-from mlx_assay.verify.report import Origin
+from mlx_assay.verify.report.schema import SourceName
 
 CARD = "README.md"
 _INHERITED = ("license", "license_name", "license_link", "pipeline_tag", "language")
@@ -51,7 +51,9 @@ def own_card(folder: Path, repo: str | None) -> Card:
     return Card.parse(_hub_card(repo, None) if repo else "", f"The card of {repo}")
 
 
-def inherited_metadata(source: Path | None, origin: Origin | None, *, may_be_offline: bool) -> dict[str, Any]:
+def inherited_metadata(
+    source: Path | None, origin: SourceName | None, *, may_be_offline: bool
+) -> dict[str, Any]:
     """The licence, task and languages on the source's card. Whatever is not text is left out."""
     text = ""
     if source and source.is_absolute() and (source / CARD).is_file():

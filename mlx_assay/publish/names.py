@@ -11,11 +11,10 @@ from typing import Any
 from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.text import Config, parse_object
-from mlx_assay.convert.recipe_file import RECIPE
-from mlx_assay.convert.record import RECORD, SENSITIVITY
+from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv import setting as kv
-from mlx_assay.verify.report import PAGE, REPORT
+from mlx_assay.verify.report.schema import PAGE, REPORT
 
 PLOT = "parity.png"
 OURS = (REPORT, PAGE, PLOT, RECORD, RECIPE, SENSITIVITY, kv.PROFILE, kv.PLOT)

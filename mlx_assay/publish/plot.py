@@ -2,7 +2,7 @@
 
 import io
 
-from mlx_assay.verify.report import Report
+from mlx_assay.verify.report.schema import Report
 
 _COLOUR = "#2f6fb0"
 

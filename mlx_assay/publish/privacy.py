@@ -10,7 +10,7 @@ import huggingface_hub as hub
 
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES
 from mlx_assay.errors import InputError
-from mlx_assay.verify.report import GivenFile, Origin, Report
+from mlx_assay.verify.report.schema import GivenFile, Report, SourceName
 
 # transformers and trainers note where they read a file from. No other machine has these paths.
 _PATH_KEY = re.compile(r'"\w+_(?:path|file|dir)"\s*:\s*(?P<path>"/(?:[^"\\]|\\.)*")')
@@ -23,7 +23,7 @@ _VOCABULARY = re.compile(r"tokenizer\.json|vocab.*|merges\.txt|tekken\.json|.*\.
 
 def public_name(path: str) -> str:
     """A path's last part, spelt so that nobody takes it for a Hub id. One in the Hub's cache gives its id."""
-    origin = Origin.of(path, None)
+    origin = SourceName.of(path, None)
     return origin.id if origin.revision else f"./{origin.id}"
 
 

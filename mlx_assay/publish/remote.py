@@ -13,7 +13,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import MAX_TEXT_BYTES
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.publish.names import as_config, replaced_files, weight_files
 
 _LONGEST_NAME = 96

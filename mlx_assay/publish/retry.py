@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import get_session, parse_ratelimit_headers
 
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 
 Result = TypeVar("Result")
 

@@ -15,7 +15,7 @@ DEFAULT_GROUP = 64
 FLOAT_MODES = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
 
 
-class Stored(NamedTuple):
+class TensorSpec(NamedTuple):
     """One tensor in a weight file."""
 
     name: str
@@ -48,11 +48,15 @@ class Width:
     def __str__(self) -> str:
         return f"{self.bits}/{self.group_size}" if self.mode == "affine" else self.mode
 
-    def stored(self, module: str, shape: tuple[int, ...], dtype: np.dtype) -> list[Stored]:
+    def stored(self, module: str, shape: tuple[int, ...], dtype: np.dtype) -> list[TensorSpec]:
         """The codes, scales and (if affine) biases of a weight `[..., inputs]` in a model of this dtype."""
         *rows, inputs = shape
-        codes = Stored(f"{module}.weight", (*rows, inputs * self.bits // 32), np.dtype("uint32"))
+        codes = TensorSpec(f"{module}.weight", (*rows, inputs * self.bits // 32), np.dtype("uint32"))
         groups = (*rows, inputs // self.group_size)
         if self.mode != "affine":
-            return [codes, Stored(f"{module}.scales", groups, np.dtype("uint8"))]
-        return [codes, Stored(f"{module}.scales", groups, dtype), Stored(f"{module}.biases", groups, dtype)]
+            return [codes, TensorSpec(f"{module}.scales", groups, np.dtype("uint8"))]
+        return [
+            codes,
+            TensorSpec(f"{module}.scales", groups, dtype),
+            TensorSpec(f"{module}.biases", groups, dtype),
+        ]

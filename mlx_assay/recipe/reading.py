@@ -10,13 +10,13 @@ from typing import Any
 import pydantic
 
 from mlx_assay.checkpoint.text import check_format, read_text
-from mlx_assay.convert.options import parse_size
-from mlx_assay.convert.recipe_file import RECIPE, RECIPE_FORMAT
+from mlx_assay.convert.record import RECIPE, RECIPE_FORMAT
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
+from mlx_assay.quantize.kv.profile.search import Budget
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.recipe.schema import Gates, Recipe, Variant
-from mlx_assay.verify.kv_budget import Budget
+from mlx_assay.units import parse_size
 
 SHIPPED = Path(__file__).with_name("shipped")
 MAX_RECIPE_CHARACTERS = 1_000_000

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.publish import publish
 from mlx_assay.publish.access import check_access, repo_name
 from mlx_assay.recipe.reading import read_recipe
 from mlx_assay.recipe.schema import Publishing, Recipe, Variant
 from mlx_assay.recipe.variant import make_variant
 from mlx_assay.verify import compare
-from mlx_assay.verify.report import Origin
+from mlx_assay.verify.report.schema import SourceName
 
 
 @dataclass
@@ -56,7 +57,7 @@ def run_recipe(
     publishing = _publishing(recipe.publish, repo, public)
     # Every variant comes from this one commit, even if the branch moves meanwhile.
     opened = open_source(recipe.source, recipe.revision)
-    model = Origin.of(opened.id, None).id.rpartition("/")[2]
+    model = SourceName.of(opened.id, None).id.rpartition("/")[2]
     repos = _repos(publishing, model, list(chosen), dry_run) if publishing else {}
 
     folders = {label: user_path(output) / f"{model}-{label}" for label in recipe.variants}

@@ -8,10 +8,10 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from mlx_assay.convert.options import Options
-from mlx_assay.convert.recipe_file import RECIPE_FORMAT
+from mlx_assay.convert.record import RECIPE_FORMAT
 
 
-class Table(pydantic.BaseModel):
+class RecipeTable(pydantic.BaseModel):
     """Keys may be in any letter case, and have `-` for `_`, as the command's flags do."""
 
     model_config = pydantic.ConfigDict(allow_inf_nan=False, str_strip_whitespace=True)
@@ -45,7 +45,7 @@ def _hint(key: str, valid: list[str]) -> str:
     return f"The nearest valid one is {nearest}"
 
 
-class Gates(Table):
+class Gates(RecipeTable):
     """The flags of `mlx-assay verify`."""
 
     max_kl: Annotated[float, Field(ge=0)] | None = None
@@ -55,7 +55,7 @@ class Gates(Table):
     long: bool = False
 
 
-class KVCache(Table):
+class KVCache(RecipeTable):
     """The flags of `mlx-assay kv profile`."""
 
     bits: int | None = None
@@ -64,7 +64,7 @@ class KVCache(Table):
     context: pydantic.PositiveInt | None = None
 
 
-class Publishing(Table):
+class Publishing(RecipeTable):
     repo: str
     """A pattern, in which `{model}` and `{variant}` stand for those names."""
     public: bool = False
@@ -89,7 +89,7 @@ def _option(field: dataclasses.Field) -> Any:
 _option_fields: dict[str, Any] = {
     field.name: (_option(field), field.default) for field in dataclasses.fields(Options)
 }
-_ConvertOptions: Any = pydantic.create_model("ConvertOptions", __base__=Table, **_option_fields)
+_ConvertOptions: Any = pydantic.create_model("ConvertOptions", __base__=RecipeTable, **_option_fields)
 
 
 class Variant(_ConvertOptions):
@@ -101,7 +101,7 @@ class Variant(_ConvertOptions):
         return Options(**self.given("gates", "kv"))
 
 
-class Recipe(Table):
+class Recipe(RecipeTable):
     format: int = Field(RECIPE_FORMAT, ge=1)
     source: str = Field(min_length=1)
     revision: str | None = None

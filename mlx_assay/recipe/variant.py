@@ -9,19 +9,19 @@ from typing import Any
 import tomli_w
 
 from mlx_assay.checkpoint.text import read_text
-from mlx_assay.convert.folder import write_folder
-from mlx_assay.convert.job import Job, plan_job
-from mlx_assay.convert.recipe_file import RECIPE, recipe_of
-from mlx_assay.convert.record import RECORD, read_record
+from mlx_assay.convert.api import plan_job
+from mlx_assay.convert.job import Job
+from mlx_assay.convert.record import RECIPE, RECORD, read_record, recipe_of
+from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import rename_durably, sync, write_whole
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.quantize.kv import setting as kv
+from mlx_assay.quantize.kv.profile.api import profile
 from mlx_assay.recipe.schema import Variant
 from mlx_assay.verify import Report, verify
-from mlx_assay.verify.kv_profile import profile
-from mlx_assay.verify.report import PAGE, REPORT, read_report
-from mlx_assay.verify.run import checked_settings
+from mlx_assay.verify.api import checked_settings
+from mlx_assay.verify.report.schema import PAGE, REPORT, read_report
 
 _DERIVED = (RECORD, RECIPE, REPORT, PAGE, kv.PROFILE, kv.PLOT)
 

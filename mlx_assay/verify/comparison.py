@@ -8,21 +8,21 @@ from pydantic import BaseModel
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
+from mlx_assay.metrics import interval
+from mlx_assay.reference.cache import reference_cache
+from mlx_assay.verify.api import as_path, check_writable, checked_settings, open_folder
+from mlx_assay.verify.context import ProbeOptions, named_source, open_pair
 from mlx_assay.verify.examine import examine
-from mlx_assay.verify.expected import reference_cache
-from mlx_assay.verify.loss import interval
-from mlx_assay.verify.report import REPORT, Origin, Report, Settings, read_report
-from mlx_assay.verify.run import as_path, check_writable, checked_settings, open_folder
-from mlx_assay.verify.subject import named_source, open_subject
-from mlx_assay.verify.trial import Ask
+from mlx_assay.verify.report.schema import REPORT, Report, SourceName, VerifySettings, read_report
 
 
-class Row(BaseModel):
+class ComparedFolder(BaseModel):
     name: str
     bytes: int
     bits_per_weight: float | None
@@ -46,8 +46,8 @@ class Pair(BaseModel):
 
 class Comparison(BaseModel):
     format: int = 1
-    source: Origin
-    folders: list[Row]
+    source: SourceName
+    folders: list[ComparedFolder]
     pairs: list[Pair]
 
 
@@ -69,7 +69,7 @@ def compare(
             raise InputError(f"{output} is a folder. Give -o a file, such as compare.html.")
         check_writable(page.parent)
     settings = checked_settings(None, None, text, image, False)
-    ask = Ask(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    ask = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
     opened = [open_folder(folder) for folder in folders]
     files = open_source(*_common_source(opened, source, revision))
     reports: dict[str, Report] = {}
@@ -77,7 +77,7 @@ def compare(
         for number, folder in enumerate(opened, 1):
             notice(f"Folder {number} of {len(opened)}: {folder.source.id}")
             report = _own_report(folder, files, settings) or examine(
-                open_subject(folder, files), cache, ask, settings
+                open_pair(folder, files), cache, ask, settings
             )
             reports[f"{report.name} ({number})" if report.name in reports else report.name] = report
 
@@ -110,14 +110,14 @@ def _common_source(
     return named.popitem()
 
 
-def _own_report(folder: Checkpoint, source: Source, settings: Settings) -> Report | None:
+def _own_report(folder: Checkpoint, source: Source, settings: VerifySettings) -> Report | None:
     """A local folder's report, if this run would only repeat it."""
     path = Path(folder.source.id)
     try:
         report = read_report(path) if path.is_absolute() else None
     except InputError:
         return None
-    if report is None or report.source != Origin.of(source.id, source.revision):
+    if report is None or report.source != SourceName.of(source.id, source.revision):
         return None
     if report.source.revision is None:
         # A local source is known by its name alone, so it must be the recorded one, and untouched since.
@@ -133,8 +133,8 @@ def _own_report(folder: Checkpoint, source: Source, settings: Settings) -> Repor
     return report.model_copy(update={"name": path.name}) if same and is_current else None
 
 
-def _row(name: str, report: Report) -> Row:
-    row = Row(
+def _row(name: str, report: Report) -> ComparedFolder:
+    row = ComparedFolder(
         name=name,
         bytes=report.bytes,
         bits_per_weight=report.bits_per_weight,
@@ -162,7 +162,7 @@ def _pair(reports: dict[str, Report], closer: str, further: str) -> Pair | None:
 
 
 def _render(comparison: Comparison) -> str:
-    from mlx_assay.verify.page import render_template
+    from mlx_assay.verify.report.page import render_template
 
     points = [
         (number, row.bytes / 1e6, row.kl, row.kl_interval, row.best)

@@ -12,31 +12,30 @@ import mlx.core as mx
 from mlx_assay import __version__
 from mlx_assay.convert.record import SENSITIVITY
 from mlx_assay.errors import InputError
-from mlx_assay.verify.arithmetic import check_arithmetic, run_fault
-from mlx_assay.verify.audit import Match, audit, is_calibrated
-from mlx_assay.verify.changes import Changes
-from mlx_assay.verify.companions import check_companions
-from mlx_assay.verify.expected import ReferenceCache
-from mlx_assay.verify.fault import Fault, module_of
-from mlx_assay.verify.fit import fitted_weights, metadata_fault
+from mlx_assay.quantize.kv.profile.loss import kv_loss
+from mlx_assay.reference.cache import ReferenceCache
+from mlx_assay.verify.checks.calibrated import Changes
+from mlx_assay.verify.checks.function import check_arithmetic, run_fault
+from mlx_assay.verify.checks.loss import summarize
+from mlx_assay.verify.checks.runtimes import check_stock
+from mlx_assay.verify.checks.structure import fitted_weights, metadata_fault
+from mlx_assay.verify.checks.tokenizer import check_companions
+from mlx_assay.verify.checks.weights import Match, audit, is_calibrated
+from mlx_assay.verify.context import RUN_ERRORS, ModelPair, ProbeOptions, prepare
+from mlx_assay.verify.finding import Fault, module_of
 from mlx_assay.verify.identity import COPY_WARNING, is_copy, source_stamp
-from mlx_assay.verify.kv_loss import kv_loss
-from mlx_assay.verify.loss import summarize
-from mlx_assay.verify.measure import Measurements
-from mlx_assay.verify.report import (
+from mlx_assay.verify.measurements import Measurements
+from mlx_assay.verify.parameters import Parameter
+from mlx_assay.verify.report.schema import (
     Check,
-    Conversion,
+    ConversionResult,
     Divergence,
     ModuleWidth,
-    Origin,
     Report,
-    Settings,
+    SourceName,
+    VerifySettings,
     file_hashes,
 )
-from mlx_assay.verify.stock import check_stock
-from mlx_assay.verify.stored import Stored
-from mlx_assay.verify.subject import RUN_ERRORS, Subject
-from mlx_assay.verify.trial import Ask, prepare
 from mlx_assay.verify.verdict import conclude
 
 _PACKAGES = ("mlx", "mlx-lm", "torch", "transformers")
@@ -55,19 +54,19 @@ def _quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(level)
 
 
-def examine(subject: Subject, cache: ReferenceCache, ask: Ask, settings: Settings) -> Report:
+def examine(subject: ModelPair, cache: ReferenceCache, ask: ProbeOptions, settings: VerifySettings) -> Report:
     folder, source = subject.folder, subject.source.checkpoint.source
     report = Report(
         passed=False,
         verdict="",
-        name=Origin.of(folder.source.id, None).id,
-        source=Origin.of(source.id, source.revision),
+        name=SourceName.of(folder.source.id, None).id,
+        source=SourceName.of(source.id, source.revision),
         source_stamp=source_stamp(source.id),
         source_is_copy=is_copy(subject.source.checkpoint, folder),
         files={},
         bytes=sum(folder.source.files[name] for name in set(folder.shard_of.values())),
         settings=settings,
-        conversion=Conversion(passed=False, max_abs_error=None),
+        conversion=ConversionResult(passed=False, max_abs_error=None),
         versions={"mlx-assay": __version__}
         | {package: version(package) for package in _PACKAGES}
         | {"platform": f"{platform.system()} {platform.machine()}, {mx.default_device().type.name.upper()}"},
@@ -92,7 +91,11 @@ def examine(subject: Subject, cache: ReferenceCache, ask: Ask, settings: Setting
 
 
 def _run(
-    subject: Subject, weights: dict[str, Stored], cache: ReferenceCache, ask: Ask, report: Report
+    subject: ModelPair,
+    weights: dict[str, Parameter],
+    cache: ReferenceCache,
+    ask: ProbeOptions,
+    report: Report,
 ) -> list[Check | Fault]:
     if report.settings.kv_bits is not None and not subject.predicts_tokens:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")
@@ -147,7 +150,7 @@ def _run(
     return findings
 
 
-def _widths(subject: Subject, weights: dict[str, Stored]) -> list[ModuleWidth]:
+def _widths(subject: ModelPair, weights: dict[str, Parameter]) -> list[ModuleWidth]:
     measured = subject.folder.json(SENSITIVITY).get("modules")
     widths = []
     for name, stored in weights.items():

@@ -1,50 +1,27 @@
-"""PyTorch's results, kept on disk by source and probe, so that a second folder costs no second pass."""
+"""Run probes through the PyTorch reference, or take its results from the cache."""
 
-import json
-import os
-import shutil
-import tempfile
-import time
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import inspect
+from collections.abc import Sequence
+from contextvars import ContextVar
+from functools import partial
 from importlib.metadata import version
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.text import json_sha256
-from mlx_assay.disk import cache_folder, is_out_of_room, locked, write_array
 from mlx_assay.errors import InputError
-from mlx_assay.verify.probes import Probe
+from mlx_assay.log import progress
+from mlx_assay.reference.cache import Arrays, ReferenceCache
+from mlx_assay.reference.model import Reference, open_reference
+from mlx_assay.tasks.probes import Probe
 
 FORMAT = 2
-_CHECKSUMS = "checksums.json"
-_BOUND_VARIABLE, _DEFAULT_GB = "MLX_ASSAY_CACHE_GB", 4
-# A draft is locked a moment after it is made.
-_ABANDONED_SECONDS = 60
 
 
-class Arrays:
-    """Named arrays in a folder. Each is mapped only while it is in use."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def __contains__(self, name: str) -> bool:
-        return (self.folder / f"{name}.npy").exists()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
-
-    def __setitem__(self, name: str, array: np.ndarray) -> None:
-        write_array(self.folder / f"{name}.npy", array)
-
-
-class Request(NamedTuple):
+class Recording(NamedTuple):
     """A probe's outputs are stored under their own names, such as `logits`."""
 
     probe: Probe
@@ -56,60 +33,13 @@ class Request(NamedTuple):
     """Store only this many further tokens, as `ids`."""
 
 
-class ReferenceCache:
-    """The cache as one run sees it. An entry that the run uses is checked first, and locked until it ends."""
-
-    def __init__(self, root: Path, locks: ExitStack) -> None:
-        self._root, self._locks = root, locks
-        self._held: dict[str, Arrays] = {}
-
-    def get(self, key: str) -> Arrays | None:
-        """None if the entry is absent, or is not as it was written."""
-        entry = self._root / key
-        with suppress(OSError, ValueError), ExitStack() as lock:
-            if key not in self._held:
-                lock.enter_context(locked(entry, wait=True, shared=True))
-                if json.loads((entry / _CHECKSUMS).read_bytes()) == _checksums(entry, key):
-                    os.utime(entry)
-                    self._locks.push(lock.pop_all())
-                    self._held[key] = Arrays(entry)
-        return self._held.get(key)
-
-    def draft(self) -> Arrays:
-        """A place for a new entry. It goes when the run ends, unless it was stored."""
-        folder = Path(tempfile.mkdtemp(dir=self._root, prefix="."))
-        self._locks.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._locks.enter_context(locked(folder, wait=True, shared=True))
-        return Arrays(folder)
-
-    def store(self, key: str, draft: Arrays) -> None:
-        (draft.folder / _CHECKSUMS).write_text(json.dumps(_checksums(draft.folder, key)))
-        _evict(self._root / key)
-        # If another run is using an entry of this name, this run keeps to its draft.
-        with suppress(OSError):
-            draft.folder = draft.folder.rename(self._root / key)
-        self._held[key] = draft
-
-
-def _checksums(entry: Path, key: str) -> dict[str, int]:
-    """CRC-32 finds damage at several gigabytes a second. Nobody forges their own cache."""
-    checksums = {}
-    for path in entry.glob("[!.]*.npy"):
-        checksum = zlib.crc32(key.encode())
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-        checksums[path.name] = checksum
-    return checksums
-
-
 class Expected:
     def __init__(self, source: Checkpoint, cache: ReferenceCache, trust_remote_code: bool) -> None:
         self._source, self._cache, self._trusted = source, cache, trust_remote_code
         self._key = [FORMAT, __version__, version("torch"), version("transformers"), source.fingerprint()]
         self._key.append(source.config)
 
-    def get(self, requests: Sequence[Request]) -> list[Arrays]:
+    def get(self, requests: Sequence[Recording]) -> list[Arrays]:
         keys = [json_sha256([*self._key, request.probe.digest(), *request[1:]])[:32] for request in requests]
         missing = {
             key: wanted for key, wanted in zip(keys, requests, strict=True) if not self._cache.get(key)
@@ -118,8 +48,7 @@ class Expected:
             self._record(missing)
         return [arrays for key in keys if (arrays := self._cache.get(key))]
 
-    def _record(self, requests: dict[str, Request]) -> None:
-        from mlx_assay.verify.recorder import record
+    def _record(self, requests: dict[str, Recording]) -> None:
 
         drafts = {key: self._cache.draft() for key in requests}
         try:
@@ -136,45 +65,58 @@ class Expected:
             self._cache.store(key, draft)
 
 
-@contextmanager
-def reference_cache() -> Iterator[ReferenceCache]:
-    """On leaving, the entries that were used longest ago go until the cache fits its bound."""
-    try:
-        bound = float(os.environ.get(_BOUND_VARIABLE) or _DEFAULT_GB) * 1e9
-    except ValueError as error:
-        raise InputError(f"{_BOUND_VARIABLE} must be a number of gigabytes, such as 4.") from error
-    root = cache_folder("reference")
-    with suppress(OSError):
-        root.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        if os.access(root, os.W_OK):
-            stack.callback(_trim, root, bound)
-        else:
-            root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mlx-assay-")))
-        try:
-            yield ReferenceCache(root, stack)
-        except OSError as error:
-            if not (is_out_of_room(error) and Path(error.filename or "").is_relative_to(root)):
-                raise
-            raise InputError(
-                f"The disk has no room for the reference cache in {root} ({error.strerror}). "
-                "Make room, or set XDG_CACHE_HOME to a folder on another disk."
-            ) from error
+# Each pass is a greenlet, and so has its own value.
+_CURRENT: ContextVar[tuple[Recording, Arrays]] = ContextVar("current")
 
 
-def _trim(root: Path, bound: float) -> None:
-    with suppress(FileNotFoundError):  # Another process is trimming too.
-        for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
-            if entry.name.startswith("."):
-                surplus = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
-            else:
-                bound -= sum(file.stat().st_size for file in entry.glob("*.npy"))
-                surplus = bound < 0
-            if surplus:
-                _evict(entry)
+def record(
+    source: Checkpoint, wanted: Sequence[tuple[Recording, Arrays]], *, trust_remote_code: bool
+) -> None:
+    reference = open_reference(source, trust_remote_code=trust_remote_code)
+    insides = {request.inside for request, _ in wanted}
+    for stack, names in (("layer", reference.block_names), ("tower", reference.tower_names)):
+        for index, name in enumerate(names):
+            block, label = reference.model.get_submodule(name), f"{stack}.{index}"
+            for path, module in block.named_modules() if label in insides else [("", block)]:
+                module.register_forward_hook(partial(_store, label, path), with_kwargs=True)
+    sweeps = max(1, *(request.greedy for request, _ in wanted))
+    with progress("Running the PyTorch reference", sweeps) as advance:
+        reference.run([partial(_run, reference, *pair) for pair in wanted], advance)
 
 
-def _evict(entry: Path) -> None:
-    """Unless a run is using it. What a kill leaves of it no longer matches its checksums."""
-    with suppress(OSError), locked(entry, wait=False):
-        shutil.rmtree(entry)
+def _run(reference: Reference, request: Recording, arrays: Arrays) -> None:
+    _CURRENT.set((request, arrays))
+    inputs = {
+        name: torch.tensor(value, device=reference.device) for name, value in request.probe.inputs.items()
+    }
+    if not request.greedy:
+        for name, value in _outputs(reference.model, inputs, request.probe.keep).items():
+            arrays[name] = value.cpu().numpy()
+        return
+    ids = inputs["input_ids"]
+    for _ in range(request.greedy):
+        token = _outputs(reference.model, {"input_ids": ids}, 1)["logits"].argmax()
+        ids = torch.cat([ids, token.view(1, 1)], dim=1)
+    arrays["ids"] = ids[0, -request.greedy :].cpu().numpy()
+
+
+def _outputs(model: torch.nn.Module, inputs: dict[str, Any], keep: int) -> dict[str, torch.Tensor]:
+    accepted = inspect.signature(model.forward).parameters
+    options = {"use_cache": False, "logits_to_keep": keep}
+    result = model(**inputs, **{name: value for name, value in options.items() if name in accepted})
+    if getattr(result, "logits", None) is not None:
+        return {"logits": result.logits[0, -keep:]}
+    return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+
+
+def _store(
+    label: str, path: str, _: torch.nn.Module, args: tuple, kwargs: dict[str, Any], output: Any
+) -> None:
+    request, arrays = _CURRENT.get()
+    if not (request.inside == label if path else request.blocks):
+        return
+    name = f"inside.{path}" if path else label
+    outputs = output if isinstance(output, tuple | list) else [output]
+    for side, values in (("in", [*args, *kwargs.values()]), ("out", outputs)):
+        if (first := next((v for v in values if isinstance(v, torch.Tensor)), None)) is not None:
+            arrays[f"{name}.{side}"] = first.cpu().numpy()

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
-from mlx_assay.checkpoint.shards import read_shards
+from mlx_assay.checkpoint.formats.shards import read_shards
 from mlx_assay.checkpoint.source import FolderSource
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.convert.record import RECORD
-from mlx_assay.verify.report import Check
+from mlx_assay.verify.report.schema import Check
 
 _CHUNK_ELEMENTS = 1 << 22
 COPY_WARNING = Check(

@@ -14,9 +14,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from mlx_assay.models.family import role_by_name
-from mlx_assay.models.reference.turns import Turns
-from mlx_assay.verify.cpu_attention import quick_attention
-from mlx_assay.verify.probes import Probe
+from mlx_assay.reference.turns import Turns
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.upstream.cpu_attention import quick_attention
 
 T = TypeVar("T")
 Read = Callable[[str], mx.array]
@@ -94,7 +94,7 @@ class Layout:
         return self.layers.index(block) if block in self.layers and role_by_name(block) != "tower" else None
 
 
-class Runner:
+class StreamedModel:
     def __init__(self, model: nn.Module, read: Read) -> None:
         model.eval()
         self.model, self._read = model, read

@@ -2,7 +2,7 @@
 
 import math
 
-from mlx_assay.verify.report import Loss, Report
+from mlx_assay.verify.report.schema import Loss, Report
 
 
 def conclude(report: Report) -> Report:

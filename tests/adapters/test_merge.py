@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from mlx_assay.checkpoint.lora import files
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.convert import convert
-from mlx_assay.progress import format_bytes
+from mlx_assay.units import format_bytes
 from tests import tiny
 from tests.adapters import made
 

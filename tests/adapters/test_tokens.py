@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 from mlx_assay.adapters import tokens
 from mlx_assay.adapters.data import Encoder
-from mlx_assay.models.load import load_tokenizer
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 
 _random = random.Random(0)
 WORDS = ["".join(_random.choices("abcdeé漢字🙂", k=_random.randint(1, 7))) for _ in range(200)]

@@ -8,10 +8,10 @@ import pytest
 from mlx_assay.adapters import train
 from mlx_assay.adapters.data import Encoder, Example, batch_at, padded, read_splits
 from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.load import load_tokenizer
 from tests import tiny
 from tests.adapters import made
 from tests.models.vision.made import save_phi3_v

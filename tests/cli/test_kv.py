@@ -10,13 +10,13 @@ import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.models import cache as stock
 
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.load import load_tokenizer
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
-from mlx_assay.verify.kv_loss import FloatRun, kv_loss, stock_cache
-from mlx_assay.verify.kv_profile import read_profile
-from mlx_assay.verify.kv_sizes import Sizes
+from mlx_assay.quantize.kv.profile.api import read_profile
+from mlx_assay.quantize.kv.profile.loss import FloatRun, kv_loss, stock_cache
+from mlx_assay.quantize.kv.profile.search import Sizes
 from tests.tiny import run, save_model, torch_logits
 
 OPENING, REST = (

@@ -8,12 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mlx_assay.convert import convert, measurements
-from mlx_assay.convert.job import plan_job
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.convert import budget as measurements
+from mlx_assay.convert import convert
+from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
-from mlx_assay.models.load import load_tokenizer
 from mlx_assay.quantize.calibration import passes
 from mlx_assay.quantize.calibration.text import read_passages
 from mlx_assay.verify import verify

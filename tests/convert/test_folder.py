@@ -9,9 +9,12 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from mlx_assay.convert import convert, encode, shards, writer
+from mlx_assay.convert import convert
+from mlx_assay.convert import plan as shards
 from mlx_assay.convert.record import RECORD, read_record
-from mlx_assay.convert.staging import staged
+from mlx_assay.convert.write import encode
+from mlx_assay.convert.write import rows as writer
+from mlx_assay.convert.write.staging import staged
 from mlx_assay.errors import InputError
 from tests import tiny
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from mlx_assay.convert import convert
-from mlx_assay.convert.job import plan_job
-from mlx_assay.convert.options import Options, parse_size
+from mlx_assay.convert.api import plan_job
+from mlx_assay.convert.options import Options
 from mlx_assay.errors import InputError
+from mlx_assay.units import parse_size
 from tests import tiny
 
 MOE = "model.layers.0.block_sparse_moe"

@@ -14,7 +14,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from mlx_assay.checkpoint.streamed import streamed_source
+from mlx_assay.checkpoint.locate import streamed_source
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import file_sha256
 from mlx_assay.errors import InputError

@@ -9,16 +9,16 @@ from mlx_lm.models.cache import BatchKVCache
 from safetensors import safe_open
 
 from mlx_assay.checkpoint import open_checkpoint
-from mlx_assay.convert import convert, shards
+from mlx_assay.convert import convert
+from mlx_assay.convert import plan as shards
 from mlx_assay.convert.split import split
-from mlx_assay.distributed.balance import balanced_ranges
-from mlx_assay.distributed.parts import open_own
+from mlx_assay.distributed.parts import balanced_ranges, open_own
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.distributed.share import load_share, weight_bytes
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.models.cpu_layers import tune_for_device
-from mlx_assay.models.family import family_for
+from mlx_assay.models.registry import family_for
 from tests import tiny
 from tests.distributed import worker
 from tests.models.vision.made import noise

@@ -13,7 +13,7 @@ from mlx_assay.convert.split import split
 from mlx_assay.distributed.share import weight_bytes
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.layer_range import STOCK_TYPES
+from mlx_assay.models.parts.ranges import STOCK_TYPES
 from mlx_assay.models.stock import build_stock_model
 
 WINDOW = 6

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from mlx_assay.convert.split import split
-from mlx_assay.verify import across, probes
+from mlx_assay.tasks import probes
+from mlx_assay.verify import ranks as across
 from tests import tiny
 
 

@@ -117,7 +117,7 @@ def test_a_quantized_folder_follows_stock_logits(made):
 
 
 def test_streamed_text_is_the_reply_with_control_characters_escaped(made):
-    from mlx_assay.progress import printable
+    from mlx_assay.log import printable
 
     result = tiny.run("generate", made / "llama-mlx", "--prompt", "Hi", "--max-tokens", 60)
     assert result.stdout == printable(replies(made / "llama-mlx", max_tokens=60)[0]["text"]) + "\n"

@@ -12,7 +12,7 @@ import transformers
 from mlx_lm.convert import convert as stock_convert
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from mlx_assay.convert import encode
+from mlx_assay.convert.write import encode
 from tests import tiny
 from tests.inputs.checks import assert_refused, assert_right, config_of, converted, edited_tensors
 from tests.inputs.mutations import DOWN, NARROW, put_sample

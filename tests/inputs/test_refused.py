@@ -7,7 +7,8 @@ import os
 import pytest
 import torch
 
-from mlx_assay.checkpoint import shards, text
+from mlx_assay.checkpoint import text
+from mlx_assay.checkpoint.formats import shards
 from tests import tiny
 from tests.inputs.checks import assert_refused, converted, edited_tensors
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, processors
 
-from mlx_assay.models.load import load_tokenizer
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from tests import tiny
 
 IN_PARTS = (

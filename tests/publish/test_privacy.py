@@ -4,8 +4,8 @@ import json
 
 from mlx_assay.convert import convert
 from mlx_assay.publish import publish
+from mlx_assay.quantize.kv.profile.api import profile
 from mlx_assay.verify import verify
-from mlx_assay.verify.kv_profile import profile
 from tests import tiny
 from tests.models.vision import made, others
 

@@ -206,7 +206,7 @@ def test_convert_uploads_what_passes_and_checks_access_first(hub, verified, tmp_
         patch.setenv("HF_TOKEN", READ_TOKEN)
         assert convert("never", "-q").exit_code == 2 and not (tmp_path / "never").exists()
     with monkeypatch.context() as patch:
-        patch.setattr("mlx_assay.verify.run.DEFAULT_MAX_KL", 1e-9)
+        patch.setattr("mlx_assay.verify.api.DEFAULT_MAX_KL", 1e-9)
         assert convert("lossy", "-q").exit_code == 1 and not hub.repos
     assert convert("good", "-q").exit_code == 0
     assert hub.repos[REPO].files["model.safetensors"] == (tmp_path / "good/model.safetensors").read_bytes()

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlx_assay.checkpoint.arrays import to_mlx, to_numpy
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
-from mlx_assay.models.arrays import to_mlx, to_numpy
-from mlx_assay.quantize.kernel import NotFinite, quantize
+from mlx_assay.quantize.rtn import NotFinite, quantize
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Width
 
 DTYPES = list(FLOAT_DTYPES.values())

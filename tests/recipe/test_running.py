@@ -8,8 +8,8 @@ import pytest
 
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import file_sha256
-from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.recipe import variant as variants
+from mlx_assay.reference.model import Reference
 from mlx_assay.verify import read_report
 from tests import tiny
 from tests.adapters import made

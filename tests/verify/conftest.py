@@ -1,6 +1,6 @@
 import pytest
 
-from mlx_assay.verify import page
+from mlx_assay.verify.report import page
 from tests.verify.faults import Workshop
 
 

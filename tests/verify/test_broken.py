@@ -79,7 +79,7 @@ def test_a_fault_that_only_cached_decoding_shows(shop, tmp_path, monkeypatch):
 
 
 def test_a_window_past_the_short_probe_is_reached_or_said_not_to_be(tmp_path, monkeypatch):
-    from mlx_assay.verify import lengths
+    from mlx_assay.tasks import lengths
 
     folder = convert(
         tiny.save_model(tmp_path / "source", "mistral", sliding_window=200), tmp_path / "out"

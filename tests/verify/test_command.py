@@ -7,9 +7,10 @@ import pytest
 
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
-from mlx_assay.verify import read_report, recorder, verify
-from mlx_assay.verify.page import render
-from mlx_assay.verify.report import DEFAULT_MAX_KL
+from mlx_assay.verify import expected as recorder
+from mlx_assay.verify import read_report, verify
+from mlx_assay.verify.report.page import render
+from mlx_assay.verify.report.schema import DEFAULT_MAX_KL
 from tests import tiny
 
 SCRIPT = "<script>alert(1)</script>"

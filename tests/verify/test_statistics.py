@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from mlx_assay.metrics import interval
+from mlx_assay.tasks.probes import plain_texts
 from mlx_assay.verify import compare, verify
-from mlx_assay.verify.loss import interval
-from mlx_assay.verify.probes import plain_texts
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -57,7 +57,7 @@ def test_the_interval_covers_the_true_mean_about_as_often_as_it_says():
 
 
 def test_compare_marks_the_best_and_pairs_the_intervals(shop, tmp_path):
-    from mlx_assay.convert import convert
+    from mlx_assay.convert.api import convert
 
     wasteful = convert(
         shop.source("llama"), tmp_path / "wasteful", bits=8, rules=["*embed_tokens=2", "*layers.0.*=2"]

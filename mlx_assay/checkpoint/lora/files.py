@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mlx_assay.checkpoint.safetensors import read_header
-from mlx_assay.checkpoint.source import Source, open_source
+from mlx_assay.checkpoint.formats.safetensors import read_header
+from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
 from mlx_assay.errors import InputError

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_assay.checkpoint.quantized.gptq import awq_grids, gptq_grids
-from mlx_assay.checkpoint.quantized.grid import Grid, Packed, Stored
+from mlx_assay.checkpoint.quantized.grid import Grid, Packed, Undecoded
 from mlx_assay.checkpoint.quantized.scaled import ACTIVATION_SCALE, FP8_DTYPES, mxfp4_grids, scaled_grids
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import BFLOAT16, FLOAT_DTYPES, LazyTensor
@@ -53,7 +53,7 @@ def decode(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> De
             f"config.json has the quant_method {method}, and only {', '.join(_LAYOUTS)} are supported. "
             "Convert the float model instead."
         )
-    stored = Stored(tensors)
+    stored = Undecoded(tensors)
     grids = list(_LAYOUTS[method](stored, settings | {"quant_method": method}))
     decoded = {name: tensor for name, tensor in stored.tensors.items() if not ACTIVATION_SCALE.search(name)}
     notes = ["The scales for activations and the cache are left out: MLX runs both in floats."]

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from mlx_assay.checkpoint.quantized.grid import UINT32, Grid, Stored, as_bytes, require_fit, unpack
+from mlx_assay.checkpoint.quantized.grid import UINT32, Grid, Undecoded, as_bytes, require_fit, unpack
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config
 from mlx_assay.errors import InputError
@@ -15,7 +15,7 @@ from mlx_assay.errors import InputError
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-def gptq_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, Grid]]:
+def gptq_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
     """Each weight's name, the name of its codes, and its grid."""
     layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if layout not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
@@ -24,7 +24,7 @@ def gptq_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, Gri
         yield f"{module}.weight", f"{module}.qweight", _gptq_grid(stored, module, settings, layout)
 
 
-def awq_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, Grid]]:
+def awq_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
     layout = str(settings.get("version") or settings.get("format") or "gemm").lower()
     if layout != "gemm" or settings.get("backend") == "llm-awq":
         raise _other_layout("AWQ", layout if layout != "gemm" else "llm-awq")
@@ -36,11 +36,11 @@ def _other_layout(method: str, layout: str) -> InputError:
     return InputError(f"{method}'s {layout} layout is not supported. Convert the float model instead.")
 
 
-def _modules(stored: Stored) -> list[str]:
+def _modules(stored: Undecoded) -> list[str]:
     return [name.removesuffix(".qweight") for name in stored.tensors if name.endswith(".qweight")]
 
 
-def _take_parts(stored: Stored, module: str) -> list[LazyTensor]:
+def _take_parts(stored: Undecoded, module: str) -> list[LazyTensor]:
     codes, zeros, scales = parts = [stored.take(f"{module}.{key}") for key in ("qweight", "qzeros", "scales")]
     are_matrices = all(len(part.shape) == 2 and part.size for part in parts)
     are_words = codes.dtype == zeros.dtype == np.int32
@@ -48,7 +48,7 @@ def _take_parts(stored: Stored, module: str) -> list[LazyTensor]:
     return parts
 
 
-def _gptq_grid(stored: Stored, module: str, settings: Config, layout: str) -> Grid:
+def _gptq_grid(stored: Undecoded, module: str, settings: Config, layout: str) -> Grid:
     codes, zeros, scales = _take_parts(stored, module)
     groups, outputs = scales.shape
     # A config may give some modules other bits, by patterns. The shapes tell the same.
@@ -106,7 +106,7 @@ def _require_in_order(order: LazyTensor, group_size: int, name: str) -> None:
         raise InputError(f'{name} has act-order, and the config denies it. Set "desc_act": true there.')
 
 
-def _awq_grid(stored: Stored, module: str) -> Grid:
+def _awq_grid(stored: Undecoded, module: str) -> Grid:
     codes, zeros, scales = _take_parts(stored, module)
     (inputs, words), (groups, outputs) = codes.shape, scales.shape
     require_fit(words * 8 == zeros.shape[1] * 8 == outputs and inputs % (2 * groups) == 0, module)

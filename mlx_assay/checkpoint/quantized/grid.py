@@ -139,7 +139,7 @@ def unpack(stream: np.ndarray, bits: int) -> np.ndarray:
     return np.packbits(spread, axis=-1, bitorder="little")[..., 0]
 
 
-class Stored:
+class Undecoded:
     """The tensors that are not decoded yet. A layout takes the ones that make up each weight."""
 
     def __init__(self, tensors: dict[str, LazyTensor]) -> None:

@@ -9,7 +9,16 @@ import ml_dtypes
 import numpy as np
 
 from mlx_assay.checkpoint.quantized.gptq import with_order
-from mlx_assay.checkpoint.quantized.grid import E8M0, UINT8, Grid, Rows, Stored, as_bytes, require_fit, unpack
+from mlx_assay.checkpoint.quantized.grid import (
+    E8M0,
+    UINT8,
+    Grid,
+    Rows,
+    Undecoded,
+    as_bytes,
+    require_fit,
+    unpack,
+)
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config
 from mlx_assay.errors import InputError
@@ -24,7 +33,7 @@ ACTIVATION_SCALE = re.compile(
 )
 
 
-def scaled_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, Grid]]:
+def scaled_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
     """Each weight's name, the name of its codes, and its grid."""
     schemes = _weight_schemes(settings)
     blocks = [settings.get("weight_block_size")]
@@ -50,7 +59,7 @@ def scaled_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, G
         yield name, codes_name, grid
 
 
-def mxfp4_grids(stored: Stored, settings: Config) -> Iterator[tuple[str, str, Grid]]:
+def mxfp4_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
     """gpt-oss's experts: blocks `[experts, outputs, groups, 16 bytes]`."""
     for codes_name in [name for name in stored.tensors if name.endswith("_blocks")]:
         name = codes_name.removesuffix("_blocks")
@@ -125,7 +134,7 @@ def _grid(
 
 
 def _small_floats(
-    stored: Stored, name: str, codes: LazyTensor, scales: LazyTensor, blocks: list[Any]
+    stored: Undecoded, name: str, codes: LazyTensor, scales: LazyTensor, blocks: list[Any]
 ) -> Grid:
     if codes.dtype in FP8_DTYPES:
         return replace(_grid(name, codes.shape, 8, codes, scales, blocks), code_dtype=codes.dtype)
@@ -157,7 +166,7 @@ def _with_zeros(grid: Grid, zeros: LazyTensor | None, offset: int, blocks: list[
 
 
 def _byte_integers(
-    stored: Stored, name: str, codes: LazyTensor, scales: LazyTensor, blocks: list[Any]
+    stored: Undecoded, name: str, codes: LazyTensor, scales: LazyTensor, blocks: list[Any]
 ) -> Grid:
     signed = _grid(name, codes.shape, 8, codes, scales, blocks)
     grid = replace(signed, words=lambda start, stop: signed.words(start, stop) ^ np.uint8(128))
@@ -165,7 +174,12 @@ def _byte_integers(
 
 
 def _packed_integers(
-    stored: Stored, name: str, codes: LazyTensor, scales: LazyTensor, schemes: list[Config], blocks: list[Any]
+    stored: Undecoded,
+    name: str,
+    codes: LazyTensor,
+    scales: LazyTensor,
+    schemes: list[Config],
+    blocks: list[Any],
 ) -> Grid:
     true_shape = stored.take(f"{name}_shape")
     require_fit(true_shape.shape == (len(codes.shape),) and true_shape.dtype.kind == "i", f"{name}_shape")

@@ -9,8 +9,8 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
-from mlx_assay.models.activations import activation
 from mlx_assay.models.attention import Mask, join_heads, split_heads
+from mlx_assay.models.decoder import activation
 from mlx_assay.models.family import Family, Role, role_by_name
 
 _SHARED = {"num_hidden_layers": 12, "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5, "projection_dim": 512}

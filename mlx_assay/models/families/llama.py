@@ -4,8 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.models.activations import gated
-from mlx_assay.models.decoder import Args, CausalLM, Layer, SelfAttention
+from mlx_assay.models.decoder import Args, CausalLM, Layer, SelfAttention, gated
 from mlx_assay.models.decoder_config import spelled_out, stock_differences
 from mlx_assay.models.family import Family
 

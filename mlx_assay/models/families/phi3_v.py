@@ -9,8 +9,9 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.config import CONTEXT_LIMIT
 from mlx_assay.errors import InputError
-from mlx_assay.models.decoder_config import CONTEXT_LIMIT, stock_differences
+from mlx_assay.models.decoder_config import stock_differences
 from mlx_assay.models.families import phi3
 from mlx_assay.models.families.clip import VisionTower, sanitize_tower
 from mlx_assay.models.family import Family
@@ -191,9 +192,9 @@ def reference(checkpoint: Checkpoint) -> Any:
 
 
 def image_inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[str, np.ndarray]:
-    from mlx_assay.models.load import load_tokenizer
+    from mlx_assay.checkpoint.tokenizer import load_tokenizer
     from mlx_assay.models.vision.hd_tiles import Tiler, tiled_inputs, with_image_tags
-    from mlx_assay.models.vision.settings import image_settings
+    from mlx_assay.models.vision.images import image_settings
 
     tiler = Tiler.of(_measured_tower(checkpoint), image_settings(checkpoint))
     prompt = with_image_tags(text, len(images))

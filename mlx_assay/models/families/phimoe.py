@@ -7,9 +7,8 @@ import mlx.nn as nn
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.models.activations import gated
 from mlx_assay.models.attention import Mask
-from mlx_assay.models.decoder import Args, CausalLM
+from mlx_assay.models.decoder import Args, CausalLM, gated
 from mlx_assay.models.decoder_config import spelled_out, stock_differences
 from mlx_assay.models.families.llama import Attention
 from mlx_assay.models.family import Family

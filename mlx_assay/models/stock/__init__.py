@@ -8,9 +8,9 @@ import mlx.nn as nn
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family
-from mlx_assay.models.stock.definitions import definition, require_definition
 from mlx_assay.models.stock.differences import differences
 from mlx_assay.models.stock.spellings import stock_config
+from mlx_assay.upstream.mlx_lm_definitions import definition, require_definition
 
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
 

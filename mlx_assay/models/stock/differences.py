@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from mlx_assay.checkpoint import Config
-from mlx_assay.models.literals import transformers_defaults
-from mlx_assay.models.stock.definitions import keys_used
+from mlx_assay.upstream.mlx_lm_definitions import keys_used
+from mlx_assay.upstream.source_text import transformers_defaults
 
 # Whether the definition runs GELU's tanh form, whatever the config says.
 _OWN_GELU = {"gemma": False, "gpt_bigcode": False, "starcoder2": False, "gpt_neox": True}

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
-from mlx_assay.models.literals import transformers_defaults
-from mlx_assay.models.stock.definitions import TEXT_HALVES, arguments
+from mlx_assay.upstream.mlx_lm_definitions import TEXT_HALVES, arguments
+from mlx_assay.upstream.source_text import transformers_defaults
 
 # What transformers fixes in code. The definitions that demand these keys have no other use for them.
 _FIXED = {

@@ -10,7 +10,7 @@ from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForC
 from mlx_assay.checkpoint import Config
 
 
-class ImageEmbedding(nn.Module):
+class TorchImageEmbedding(nn.Module):
     def __init__(self, tower: CLIPVisionConfig, hidden: int) -> None:
         super().__init__()
         self.tile, self.patches = tower.image_size, tower.image_size // tower.patch_size
@@ -37,10 +37,10 @@ class ImageEmbedding(nn.Module):
         return torch.cat([part for row in blocks for part in (row, self.sub_GN[0, 0])])
 
 
-class Phi3V(Phi3ForCausalLM):
+class TorchPhi3V(Phi3ForCausalLM):
     def __init__(self, config: Phi3Config, tower: CLIPVisionConfig) -> None:
         super().__init__(config)
-        self.model.vision_embed_tokens = ImageEmbedding(tower, config.hidden_size)
+        self.model.vision_embed_tokens = TorchImageEmbedding(tower, config.hidden_size)
 
     def forward(
         self,
@@ -56,7 +56,7 @@ class Phi3V(Phi3ForCausalLM):
         return super().forward(inputs_embeds=embeddings, **options)
 
 
-def build_phi3_v(config: Config, tower: Config) -> Phi3V:
+def build_phi3_v(config: Config, tower: Config) -> TorchPhi3V:
     dropped = ("model_type", "auto_map", "_attn_implementation", "quantization_config", "vision_config")
     values = {key: value for key, value in config.items() if key not in dropped} | {"pad_token_id": None}
-    return Phi3V(Phi3Config.from_dict(copy.deepcopy(values)), CLIPVisionConfig(**tower))
+    return TorchPhi3V(Phi3Config.from_dict(copy.deepcopy(values)), CLIPVisionConfig(**tower))

@@ -7,8 +7,8 @@ from PIL import Image
 from transformers import CLIPImageProcessorPil
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.models.load import load_tokenizer
-from mlx_assay.models.vision.settings import image_settings, within_ratio
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.models.vision.images import image_settings, within_ratio
 
 
 def clip_inputs(

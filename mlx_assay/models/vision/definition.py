@@ -15,7 +15,7 @@ from mlx_vlm.models.cache import make_prompt_cache
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
-from mlx_assay.models.expand import expand_to_float32
+from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.vision import llava_next
 from mlx_assay.models.vision.names import with_model_names
 

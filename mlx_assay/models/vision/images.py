@@ -1,17 +1,21 @@
 """Open an image file as the picture that a viewer shows."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageDraw, ImageOps, UnidentifiedImageError
 
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 
 MAX_PIXELS = 150_000_000
 # Pillow reads more, but it hands some of them, such as EPS, to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+MAX_RATIO = 200
 
 
 def open_image(path: str | Path) -> Image.Image:
@@ -52,3 +56,37 @@ def _rgb(image: Image.Image) -> Image.Image:
     paper = Image.new("RGB", image.size, "white")
     paper.paste(image, mask=image)
     return paper
+
+
+def default_picture() -> Image.Image:
+    """A red circle, a blue square and a green triangle on a faint gradient.
+
+    It is wide, so that a model that cuts tiles gets several in a row, which shows a wrong order, and yet few
+    in all. The gradient makes every patch differ.
+    """
+    width, height = 896, 224
+    across, down = np.meshgrid(np.linspace(0, 1, width), np.linspace(0, 1, height))
+    ground = 255 - 30 * np.stack([across, down, 1 - across], axis=-1)
+    picture = Image.fromarray(ground.astype(np.uint8))
+    draw = ImageDraw.Draw(picture)
+    draw.ellipse((70, 32, 230, 192), fill=(220, 30, 30))
+    draw.rectangle((378, 42, 518, 182), fill=(30, 60, 210))
+    draw.polygon([(746, 30), (656, 192), (836, 192)], fill=(30, 160, 60))
+    return picture
+
+
+def image_settings(checkpoint: Checkpoint) -> Config:
+    """transformers 5 nests them in `processor_config.json`. Earlier versions give them a file."""
+    nested = checkpoint.json("processor_config.json").get("image_processor")
+    return nested if isinstance(nested, dict) else checkpoint.json("preprocessor_config.json")
+
+
+def within_ratio(images: Sequence[Image.Image]) -> list[Image.Image]:
+    """transformers' processors scale up the short side first, which for a thin strip takes gigabytes."""
+    for image in images:
+        if max(image.size) > MAX_RATIO * min(image.size):
+            raise InputError(
+                f"An image of {image.width} × {image.height} is past this model's limit of {MAX_RATIO} to 1. "
+                "Crop or pad it."
+            )
+    return list(images)

@@ -13,7 +13,7 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family, Role, role_by_name
-from mlx_assay.models.literals import assigned_literals, package_folder
+from mlx_assay.upstream.source_text import assigned_literals, package_folder
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
 _DIFFERENCES = {

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mlx_assay.errors import InputError
-from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.quantize.calibration.moments import Moments, energy
+from mlx_assay.reference.model import Reference
 
 # A batch's logits would outweigh a block, so the head takes this many tokens at a time.
 _HEAD_TOKENS = 256

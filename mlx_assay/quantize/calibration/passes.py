@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.quantize.calibration import vocabulary
 from mlx_assay.quantize.calibration.moments import TABLE_DAMPING, Moments
 from mlx_assay.quantize.calibration.rounding import round_weights
@@ -15,6 +14,7 @@ from mlx_assay.quantize.calibration.sweep import quantize_block
 from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
+from mlx_assay.reference.model import Reference
 
 # The share of the time that each pass takes.
 _FORWARD, _BACKWARD, _QUANTIZING = 0.12, 0.25, 0.63

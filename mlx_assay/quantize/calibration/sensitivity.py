@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.quantize.calibration import vocabulary
 from mlx_assay.quantize.calibration.moments import (
     INPUT_DAMPING,
@@ -20,6 +19,7 @@ from mlx_assay.quantize.calibration.tape import Tape
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
 from mlx_assay.quantize.width import AFFINE_GROUPS
+from mlx_assay.reference.model import Reference
 
 Sensitivity = dict[str, dict[str, float]]
 """By method and then by group size: the KL that a weight adds, times the square of its top code."""

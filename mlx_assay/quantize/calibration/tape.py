@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mlx_assay.errors import InputError
-from mlx_assay.models.reference.streamed import Reference
 from mlx_assay.quantize.calibration.head import HeadPass
 from mlx_assay.quantize.calibration.taps import Taps
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace
+from mlx_assay.reference.model import Reference
 
 # Windows in a batch. Each expert sees only a share of them, and small products are slow.
 BATCH, EXPERT_BATCH = 2, 6

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, json_lines, read_text
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 
 WINDOW = 512
 FEW_TOKENS = 8192

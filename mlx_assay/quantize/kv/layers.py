@@ -10,7 +10,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import BatchRotatingKVCache, make_prompt_cache
 
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
 from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting

@@ -9,19 +9,20 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.config import CONTEXT_LIMIT
 from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
+from mlx_assay.log import notice, progress
+from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
-from mlx_assay.models.decoder_config import CONTEXT_LIMIT
-from mlx_assay.models.family import family_for
-from mlx_assay.models.load import lazy_model, load_tokenizer
-from mlx_assay.progress import notice, progress
+from mlx_assay.models.registry import family_for
 from mlx_assay.quantize.kv.files import LAYOUTS, PromptFile, check_writable, is_finite, read_file, write_file
 from mlx_assay.quantize.kv.files.fit import OWN_LAYOUT, cast, describe, fitted
 from mlx_assay.quantize.kv.files.matching import adopted, check_model, model_name
-from mlx_assay.quantize.kv.files.origin import Origin, fingerprint
+from mlx_assay.quantize.kv.files.origin import CacheOrigin, fingerprint
 from mlx_assay.quantize.kv.files.tidy import position, tidy
 from mlx_assay.quantize.kv.layers import kind, make_cache, quantize_cache
 from mlx_assay.quantize.kv.setting import Setting, check_width, float_dtype, setting_for
@@ -83,7 +84,9 @@ def save_prompt(
         raise CheckFailed("The model gives NaN or infinity. `mlx-assay verify` finds the layer that does.")
     if layout != OWN_LAYOUT:
         _warn_of_differences(checkpoint)
-    return _written(output, replace(file, origin=Origin(weights=fingerprint(checkpoint), ids=ids, raw=raw)))
+    return _written(
+        output, replace(file, origin=CacheOrigin(weights=fingerprint(checkpoint), ids=ids, raw=raw))
+    )
 
 
 def convert_prompt(
@@ -105,12 +108,12 @@ def convert_prompt(
         if file.origin:
             check_model(path, file, checkpoint)
         file.metadata |= _names(checkpoint, model)
-        file.origin = file.origin or Origin(weights=fingerprint(checkpoint))
+        file.origin = file.origin or CacheOrigin(weights=fingerprint(checkpoint))
     elif named := file.metadata.get("model"):
         file.metadata["model"] = model_name(named)
         # The weights can no longer be found by their path, so their fingerprint takes its place.
         if not file.origin and file.metadata["model"] != named and Path(named, CONFIG).is_file():
-            file.origin = Origin(weights=fingerprint(open_checkpoint(named)))
+            file.origin = CacheOrigin(weights=fingerprint(open_checkpoint(named)))
     caches = fitted(file.caches, layout, bits, nearest=nearest)
     return _written(output, replace(file, caches=caches, layout=layout))
 

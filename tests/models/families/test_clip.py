@@ -16,7 +16,7 @@ from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.models.families.clip import FAMILY
-from mlx_assay.models.reference.streamed import open_reference
+from mlx_assay.reference.model import open_reference
 from tests import tiny
 from tests.models.vision import made
 

@@ -15,9 +15,9 @@ from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
+from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.decoder_config import cap_context
-from mlx_assay.models.expand import expand_to_float32
-from mlx_assay.models.family import family_for
+from mlx_assay.models.registry import family_for
 from tests import tiny
 from tests.models import phi
 

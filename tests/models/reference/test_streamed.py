@@ -8,8 +8,8 @@ import torch
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.errors import InputError
-from mlx_assay.models.reference import streamed
-from mlx_assay.models.reference.streamed import open_reference
+from mlx_assay.reference import model as streamed
+from mlx_assay.reference.model import open_reference
 from tests import tiny
 
 FAMILIES = {

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
-from mlx_assay.models.family import family_for
-from mlx_assay.models.reference.streamed import open_reference
+from mlx_assay.models.registry import family_for
+from mlx_assay.reference.model import open_reference
 from tests import tiny
 from tests.models.vision import made
 

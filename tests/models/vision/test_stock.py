@@ -15,7 +15,7 @@ from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.family import family_for
+from mlx_assay.models.registry import family_for
 from mlx_assay.models.vision import stock
 from mlx_assay.quantize.kv import make_cache
 from tests import tiny

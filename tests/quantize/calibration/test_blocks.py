@@ -5,8 +5,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.calibrated import source_model, targets
-from mlx_assay.convert.job import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.quantize.calibration.stages import find_stages, find_writers
 from mlx_assay.quantize.calibration.tape import Tape

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.errors import InputError
-from mlx_assay.models.load import load_tokenizer
 from mlx_assay.quantize.calibration.text import MAX_TOKENS, read_passages, token_windows
 from tests import tiny
 

@@ -11,10 +11,10 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import RotatingKVCache
 
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import own_families
+from mlx_assay.metrics import log_softmax
+from mlx_assay.models.registry import own_families
 from mlx_assay.quantize.kv import Setting, make_cache, reorder
 from mlx_assay.quantize.kv.layers import kind
-from mlx_assay.verify.distance import log_softmax
 from tests import chance
 
 SIZES = {

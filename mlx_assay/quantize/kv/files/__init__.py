@@ -15,7 +15,7 @@ from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.files import current, older, origin
 from mlx_assay.quantize.kv.files.fit import OWN_LAYOUT
-from mlx_assay.quantize.kv.files.origin import Origin
+from mlx_assay.quantize.kv.files.origin import CacheOrigin
 from mlx_assay.quantize.kv.files.tidy import arrays_of, leaves, position, require, tidy
 from mlx_assay.quantize.kv.files.trees import Flat
 from mlx_assay.quantize.kv.layers import kind
@@ -30,7 +30,7 @@ class PromptFile:
     layout: str
     metadata: dict[str, str] = field(default_factory=dict)
     """The user's own entries."""
-    origin: Origin | None = None
+    origin: CacheOrigin | None = None
     swift_state: dict[str, mx.array] = field(default_factory=dict)
 
 
@@ -129,14 +129,14 @@ def _faults_named(path: Path, layer: int | None = None) -> Iterator[None]:
         raise InputError(f"{path} is damaged{place}: {cause}. Save the prompt again.") from None
 
 
-def _checked_origin(path: Path, text: str | None, caches: list[Any]) -> Origin | None:
+def _checked_origin(path: Path, text: str | None, caches: list[Any]) -> CacheOrigin | None:
     if text is None:
         return None
     with _faults_named(path):
         version = json.loads(text).get("format")
     check_format(version, origin.FORMAT, path)
     with _faults_named(path):
-        found = Origin.model_validate_json(text)
+        found = CacheOrigin.model_validate_json(text)
         if found.tokens != position(caches):
             return found.model_copy(update={"ids": None})
         require(found.sha256 == origin.checksum(caches), "its tensors have changed since it was written")

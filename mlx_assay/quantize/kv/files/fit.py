@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models import cache as stock
 
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.quantize.kv.files.tidy import BATCH_KINDS, leaves, quantization_mode
 from mlx_assay.quantize.kv.layers import QUANTIZABLE, kind, packed_from
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting

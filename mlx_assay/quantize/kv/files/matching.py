@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.errors import InputError
-from mlx_assay.progress import notice
+from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
 from mlx_assay.quantize.kv.files import PromptFile
 from mlx_assay.quantize.kv.files.fit import cast, in_floats

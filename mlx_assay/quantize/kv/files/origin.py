@@ -8,8 +8,8 @@ from typing import Any
 import pydantic
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.arrays import to_numpy
 from mlx_assay.checkpoint.config import text_section
-from mlx_assay.models.arrays import to_numpy
 from mlx_assay.quantize.kv.files.tidy import arrays_of, leaves
 
 KEY = "mlx_assay"
@@ -17,7 +17,7 @@ FORMAT = 1
 _SAMPLE = 1024
 
 
-class Origin(pydantic.BaseModel):
+class CacheOrigin(pydantic.BaseModel):
     format: int = FORMAT
     weights: str
     """The model's fingerprint."""

@@ -1,0 +1,64 @@
+"""What each step of calibration is worth: KL at 4 bits with that one step left out.
+
+python -m benchmarks.calibration_steps WORK_FOLDER TEXT... [--source FOLDER]
+
+Each row is a whole calibration. Score on text that is kept for tuning, such as WikiText-2's validation split.
+"""
+
+import argparse
+import shutil
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import mlx_assay  # noqa: F401  (it gives MLX a tuned BLAS on Linux, and must come first)
+
+# isort: split
+import torch
+from benchmarks.scoring import Scorer, folder_weights
+
+from benchmarks.quality import download_source
+from mlx_assay.convert import calibrated, convert
+from mlx_assay.quantize.calibration import grids, rounding, sweep
+from mlx_assay.quantize.calibration.moments import INPUT_DAMPING
+from mlx_assay.quantize.calibration.text import token_windows
+
+WINDOWS = 16
+
+
+def full_range(_codes: object, weights: torch.Tensor, _metric: object, dtype: torch.dtype) -> grids.Grids:
+    low, high = weights.aminmax(dim=1, keepdim=True)
+    scales, biases = (part.to(dtype).float() for part in ((high - low) / 15, low))
+    return grids.Grids(scales, biases, torch.zeros_like(scales))
+
+
+LEFT_OUT = {
+    "nothing": nullcontext(),
+    "feedback between columns": patch.object(sweep, "INPUT_DAMPING", INPUT_DAMPING._replace(sampling=1e4)),
+    "the search for each group's grid": patch.multiple(grids, CLIPS=(0,), _fit=full_range),
+    "feedback between rows": patch.object(rounding, "ROW_BLOCKS", (1,)),
+    "the correction": patch.object(sweep, "CORRECTION", 0),
+    "the residual stream's part in the correction": patch.object(sweep, "find_writers", lambda *_: {}),
+    "half of the text": patch.object(calibrated, "token_windows", lambda *given: token_windows(*given)[::2]),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("work", type=Path)
+    parser.add_argument("texts", nargs="+", type=Path)
+    parser.add_argument("--source", type=Path, help="a Llama checkpoint, in place of SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    source, output = args.source or download_source(), args.work / "model"
+    scorers = [Scorer(source, text, WINDOWS) for text in args.texts]
+    print(f"| Left out | {' | '.join(text.stem for text in args.texts)} |\n|---|{'---|' * len(scorers)}")
+    for step, change in LEFT_OUT.items():
+        shutil.rmtree(output, ignore_errors=True)
+        with change:
+            convert(source, output, bits=4, method="calibrated")
+        weights, _ = folder_weights(output)
+        print(f"| {step} | {' | '.join(f'{scorer.kl(weights):.3f}' for scorer in scorers)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

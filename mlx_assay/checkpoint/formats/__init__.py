@@ -1,0 +1,1 @@
+"""Weight files: safetensors and PyTorch's pickles, and the index that lists them."""

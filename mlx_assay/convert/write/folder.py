@@ -1,0 +1,105 @@
+"""Carry out a Job."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlx_assay.checkpoint import Checkpoint, LazyTensor
+from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.checkpoint.text import write_json
+from mlx_assay.convert.companions import write_companions
+from mlx_assay.convert.job import Job
+from mlx_assay.convert.plan import lay_out
+from mlx_assay.convert.record import SENSITIVITY, Record, file_sha256, read_record, write_recipe
+from mlx_assay.convert.write.shards import steps_by_source_file, write_weight_files
+from mlx_assay.convert.write.staging import Stage, clear_leftovers, joined_stage, staged
+from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
+from mlx_assay.errors import InputError
+from mlx_assay.log import notice
+from mlx_assay.units import format_bytes
+
+
+def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool = False) -> Record:
+    """Write the folder, unless this very job has written it already. Every rank writes its share."""
+    if ranks.size > 1:
+        ranks.agree(_facts(job))
+    fingerprint = ranks.from_leader(job.fingerprint())
+
+    def write_weights(stage: Stage) -> dict[str, str]:
+        by_source_file = streamed or ranks.size > 1
+        steps = (
+            steps_by_source_file(job.plan, job.weights, job.checkpoint.shard_of) if by_source_file else None
+        )
+        weights = _final_weights(job, stage.work)
+        return write_weight_files(job.plan, weights, stage, f"Writing {output}", steps, ranks)
+
+    if not ranks.leads:
+        if ranks.from_leader(None):
+            write_weights(joined_stage(output, fingerprint))
+        return Record(**ranks.from_leader(None))
+
+    record = read_record(output)
+    if record and record.fingerprint == fingerprint and record.matches(output):
+        notice(f"{output} is up to date")
+        clear_leftovers(output.resolve())
+        ranks.from_leader(False)
+    else:
+        with staged(output, fingerprint) as stage:
+            sizes = job.checkpoint.source.files
+            needed = stage.require_space(
+                sum(shard.nbytes for shard in lay_out(job.plan))
+                + sum(sizes[name] for name in job.plan.companions)
+            )
+            if ranks.size == 1 and not streamed:
+                _require_space_for_source(job.checkpoint, stage, needed)
+            ranks.from_leader(True)
+            record = finish_folder(job, stage.folder, write_weights(stage))
+    ranks.from_leader(asdict(record))
+    return record
+
+
+def _require_space_for_source(checkpoint: Checkpoint, stage: Stage, for_output: int) -> None:
+    source = checkpoint.source
+    absent = [name for name in set(checkpoint.shard_of.values()) if not source.is_local(name)]
+    if not absent:
+        return
+    cache, needed = source.path(CONFIG).parent, sum(source.files[name] for name in absent)
+    shares_disk = cache.stat().st_dev == stage.folder.stat().st_dev
+    if needed > (free := shutil.disk_usage(cache).free - shares_disk * for_output):
+        raise InputError(
+            f"The download needs {format_bytes(needed)}, and there is room for {format_bytes(free)}. "
+            "Add --stream, which keeps only two of the source's files on disk."
+        )
+
+
+def _facts(job: Job) -> dict[str, Any]:
+    """The fingerprint will not do: it holds paths and file times, which differ from machine to machine."""
+    options = {f"the option {name}": value for name, value in asdict(job.options).items()}
+    return options | checkpoint_facts(job.checkpoint) | {"the plan": short_hash(repr(job.plan).encode())}
+
+
+def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Record:
+    """Add all but the weights. The config comes last, so that no runtime opens an unfinished folder."""
+    write_companions(job.checkpoint, job.plan, folder)
+    small_files = [INDEX, CONFIG, *job.plan.companions]
+    if job.plan.sensitivity:
+        write_json(folder / SENSITIVITY, job.plan.sensitivity)
+        small_files.append(SENSITIVITY)
+    write_json(folder / CONFIG, job.plan.config)
+    hashes = shard_hashes | {name: file_sha256(folder / name) for name in small_files}
+    source = job.checkpoint.source
+    write_recipe(folder, source.id, source.revision, job.options)
+    record = Record(source.id, source.revision, asdict(job.options), job.fingerprint(), hashes)
+    record.write(folder)
+    return record
+
+
+def _final_weights(job: Job, work: Path) -> Mapping[str, LazyTensor]:
+    """The source's weights, with whatever a method other than rounding has made of them."""
+    if job.options.method == "rtn":
+        return job.weights
+    from mlx_assay.convert.calibrated import calibrate
+
+    return {**job.weights, **calibrate(job, work)}

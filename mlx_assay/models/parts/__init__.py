@@ -1,0 +1,1 @@
+"""A range of a model's layers, as a model of its own."""

@@ -1,1 +1,0 @@
-"""The PyTorch model of a checkpoint, in one layer's memory."""

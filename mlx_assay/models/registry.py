@@ -1,0 +1,29 @@
+"""Find the Family of a config."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.errors import InputError
+from mlx_assay.models import families
+from mlx_assay.models.family import Family
+
+
+@cache
+def own_families() -> dict[str, Family]:
+    found = [
+        importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
+        for module in pkgutil.iter_modules(families.__path__)
+    ]
+    return {model_type: family for family in found for model_type in family.model_types}
+
+
+def family_for(config: Config) -> Family:
+    """Our own family for a config if we have one, and otherwise a stock definition."""
+    from mlx_assay.models.stock import stock_family
+
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise InputError("config.json has no model_type. Add the one that the model's page gives.")
+    return own_families().get(model_type) or stock_family(config)

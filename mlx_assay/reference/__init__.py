@@ -1,0 +1,1 @@
+"""The PyTorch model of a checkpoint, run a block at a time."""

@@ -1,0 +1,232 @@
+"""Build a checkpoint's transformers model without its weights."""
+
+import copy
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import transformers
+from accelerate import init_empty_weights
+from transformers.models.auto import modeling_auto
+
+from mlx_assay.checkpoint import Checkpoint, LazyTensor
+from mlx_assay.checkpoint.tensor import BFLOAT16
+from mlx_assay.errors import InputError, UntrustedCode
+from mlx_assay.reference.turns import Turns
+from mlx_assay.upstream.transformers_loading import Conversions, saved_shapes
+
+T = TypeVar("T")
+
+# Outside the blocks, only an embedding or a head of this many weights is worth loading on demand.
+_LARGE = 1 << 22
+_READ_ELEMENTS = 1 << 22
+_NOT_DECODER = re.compile(r"vision|visual|audio|connector|projector|img_")
+
+
+def build_skeleton(
+    checkpoint: Checkpoint, build: Callable[[Checkpoint], Any] | None, trust_remote_code: bool
+) -> torch.nn.Module:
+    """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are real."""
+    with init_empty_weights(include_buffers=False):
+        model = build(checkpoint) if build else _from_transformers(checkpoint, trust_remote_code)
+    return model.float().eval()
+
+
+def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch.nn.Module:
+    # The tensors arrive as floats, however the checkpoint stores them.
+    values = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    model_type = values.get("model_type")
+    remote = model_type not in transformers.CONFIG_MAPPING
+    if remote and "auto_map" not in values:
+        raise InputError(f"transformers does not define {model_type!r}, so there is nothing to compare with.")
+    if remote and not trust_remote_code:
+        raise UntrustedCode(model_type)
+    if remote:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.folder(), trust_remote_code=True)
+        return transformers.AutoModelForCausalLM.from_config(
+            config, trust_remote_code=True, dtype=torch.float32, attn_implementation="eager"
+        )
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(values)))
+    if "vision_config" in values and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        auto = transformers.AutoModelForImageTextToText
+    elif model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        auto = transformers.AutoModelForCausalLM
+    else:
+        auto = transformers.AutoModel
+    build = partial(auto.from_config, trust_remote_code=False)
+    # A few causal models, such as Mistral 4's, are in no auto class's list.
+    causal = config_class.__name__.replace("Config", "ForCausalLM")
+    if auto is transformers.AutoModel and hasattr(transformers, causal):
+        build = getattr(transformers, causal)._from_config
+    # SDPA needs no [heads, tokens, tokens] matrix, but it drops a soft cap without a word.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return build(
+        config,
+        dtype=torch.float32,
+        attn_implementation="eager" if capped else None,
+        experts_implementation="eager",
+    )
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        # TF32 keeps 10 bits of a product, which is more error than the faults that we look for.
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+class Reference:
+    """Call `model` or any of its blocks as usual: each loads when it is called, and replaces the last one."""
+
+    def __init__(
+        self, model: torch.nn.Module, tensors: Mapping[str, LazyTensor], device: torch.device | None = None
+    ) -> None:
+        self.model = model
+        self.device = device or best_device()
+        self._tensors = tensors
+        # Looked up now, since a caller may wrap a module, as PEFT does.
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._conversions = Conversions(model, tensors)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        if missing := [name for name in parameters if name not in self._conversions]:
+            raise InputError(f"PyTorch's model needs {missing[0]}, which the source lacks. Check the source.")
+
+        stacks = dict(_stacks(model))
+        decoder = max(stacks, key=lambda path: (not _NOT_DECODER.search(path), len(stacks[path])), default="")
+        self.block_names: list[str] = stacks.get(decoder, [])
+        """The decoder's blocks, in order."""
+        self.tower_names = [name for path in stacks if path != decoder for name in stacks[path]]
+        self.blocks = [model.get_submodule(name) for name in self.block_names]
+        inside = tuple(f"{name}." for name in (*self.tower_names, *self.block_names))
+        large = {
+            path: type(module)
+            for path, module in model.named_modules()
+            if isinstance(module, torch.nn.Embedding | torch.nn.Linear)
+            and module.weight.numel() >= _LARGE
+            and not path.startswith(inside)
+            and not re.search(r"pos|wpe|out_proj", path)  # Their weights are often read without a call.
+        }
+        heads = [path for path in large if issubclass(large[path], torch.nn.Linear)]
+        heads = [path for path in heads if not _NOT_DECODER.search(path)]
+        order = [*(path for path in large if path not in heads), *self.tower_names, *self.block_names, *heads]
+
+        self._shapes = {name: value.shape for name, value in parameters.items()}
+        self._owned = {part: [name for name in parameters if name.startswith(f"{part}.")] for part in order}
+        self._turns = Turns(order, lambda part: self._load(self._owned[part]), self._free)
+        self._parts = {model.get_submodule(part): part for part in order}
+        self._bypassed: set[torch.nn.Module] = set()
+        for module, part in self._parts.items():
+            self._free(part)
+            module.register_forward_pre_hook(self._before_call)
+        streamed = {name for names in self._owned.values() for name in names}
+        stored_buffers = [name for name, _ in model.named_buffers() if name in self._conversions]
+        self._load([*(name for name in parameters if name not in streamed), *stored_buffers])
+        model.to(self.device)
+
+    @contextmanager
+    def loaded(self, module: torch.nn.Module) -> Iterator[None]:
+        """Hold the weights of a block, the embedding or the head, to read or change them."""
+        if module in self._parts:
+            self._turns.need(self._parts[module])
+        try:
+            yield
+        finally:
+            self._turns.release()
+
+    @contextmanager
+    def without_blocks(self, stand_in: Callable[[torch.nn.Module], Any]) -> Iterator[None]:
+        """No block of the decoder loads or runs: a call of one returns `stand_in(block)`."""
+        self._bypassed = set(self.blocks)
+        for block in self.blocks:
+            block.forward = lambda *_, block=block, **__: stand_in(block)
+        try:
+            yield
+        finally:
+            for block in self.blocks:
+                del block.forward
+            self._bypassed = set()
+
+    def run(
+        self, passes: Sequence[Callable[[], T]], advance: Callable[[float], None] | None = None
+    ) -> list[T]:
+        """Call each function, without gradients, so that all their forward passes share each load."""
+        with torch.no_grad():
+            return self._turns.run(passes, advance)
+
+    def _before_call(self, module: torch.nn.Module, _: Any) -> None:
+        if module not in self._bypassed:
+            self._turns.need(self._parts[module])
+
+    def _load(self, names: list[str]) -> None:
+        for name, value in self._conversions.make(names, self._read).items():
+            if value.shape != self._shapes.get(name, value.shape):
+                raise InputError(
+                    f"The source's {name} has the shape {list(value.shape)}, and its config.json "
+                    f"implies {list(self._shapes[name])}. Check the source."
+                )
+            self._assign(name, value)
+
+    def _free(self, part: str) -> None:
+        # Unlike a meta tensor, this tells the model its real device. A stray use of it gives NaN.
+        nothing = torch.full((), math.nan, device=self.device)
+        for name in self._owned[part]:
+            self._assign(name, nothing.expand(self._shapes[name]))
+
+    def _assign(self, name: str, value: torch.Tensor) -> None:
+        path, _, attribute = name.rpartition(".")
+        if name in self._shapes:
+            value = torch.nn.Parameter(value, requires_grad=False)
+        setattr(self._modules[path], attribute, value)
+
+    def _read(self, name: str) -> torch.Tensor:
+        """In pieces, so that the file's mapped pages and the float32 copy are never both whole."""
+        tensor = self._tensors[name]
+        if not tensor.is_float:
+            return torch.from_numpy(tensor.read().copy()).to(self.device)
+        result = torch.empty(tensor.size, dtype=torch.float32, device=self.device)
+        for start in range(0, tensor.size, _READ_ELEMENTS):
+            stop = min(start + _READ_ELEMENTS, tensor.size)
+            result[start:stop] = _view(tensor.read_flat(start, stop))
+        return result.view(tensor.shape)
+
+
+def _view(array: np.ndarray) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore"):  # The array is read-only, and we only read it.
+        if array.dtype == BFLOAT16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array if array.dtype == np.float16 else array.astype(np.float32, copy=False))
+
+
+def _stacks(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
+    """The outermost lists of blocks, each with the paths of its blocks."""
+    for name, child in module.named_children():
+        if isinstance(child, torch.nn.ModuleList) and all(
+            next(block.children(), None) is not None and not isinstance(block, torch.nn.ModuleList)
+            for block in child
+        ):
+            yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
+        else:
+            yield from _stacks(child, f"{path}{name}.")
+
+
+def open_reference(
+    checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
+) -> Reference:
+    """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
+    from mlx_assay.models.registry import own_families
+
+    family = own_families().get(checkpoint.config.get("model_type", ""))
+    model = build_skeleton(checkpoint, family.reference if family else None, trust_remote_code)
+    if not checkpoint.is_mlx:
+        return Reference(model, checkpoint.tensors, device)
+    from mlx_assay.reference.from_mlx import torch_tensors
+
+    return Reference(model, torch_tensors(checkpoint, saved_shapes(model)), device)

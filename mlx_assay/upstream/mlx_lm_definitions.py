@@ -1,0 +1,85 @@
+"""Find mlx-lm's definition of a config, without importing the package's slow parts."""
+
+import ast
+import dataclasses
+import difflib
+import importlib
+import re
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.errors import InputError
+from mlx_assay.upstream.source_text import assigned_literals, package_folder
+
+# transformers' names for the text halves of models that mlx-lm knows only whole.
+TEXT_HALVES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+
+
+def model_types() -> list[str]:
+    return sorted({*_definitions(), *_constants()["MODEL_REMAPPING"], *TEXT_HALVES})
+
+
+def require_definition(config: Config) -> None:
+    if definition_name(config) not in _definitions():
+        model_type = config["model_type"][:80]
+        nearest = difflib.get_close_matches(model_type.lower(), model_types(), cutoff=0.4)
+        hint = f"The nearest supported ones are {', '.join(nearest)}." if nearest else "Try a newer mlx-lm."
+        raise InputError(f"MLX has no definition of the model_type {model_type!r}. {hint}")
+
+
+def definition_name(config: Config) -> str:
+    model_type, architectures = config["model_type"], config.get("architectures")
+    for (remapped, architecture), name in _constants()["MODEL_ARCHITECTURE_REMAPPING"].items():
+        if remapped == model_type and isinstance(architectures, list) and architecture in architectures:
+            return name
+    return (_constants()["MODEL_REMAPPING"] | TEXT_HALVES).get(model_type, model_type)
+
+
+def definition(config: Config) -> ModuleType:
+    name = definition_name(config)
+    try:
+        return importlib.import_module(f"mlx_lm.models.{name}")
+    # OLMo's definition exits when it misses a package.
+    except (ImportError, SystemExit):
+        raise InputError(f"mlx-lm's {name} needs a package that is not installed. See its source.") from None
+
+
+def arguments(config: Config) -> dict[str, dataclasses.Field]:
+    """The keys that the definition takes from a config."""
+    if definition_name(config) not in _definitions():
+        return {}
+    return {field.name: field for field in dataclasses.fields(definition(config).ModelArgs)}
+
+
+def keys_used(config: Config) -> frozenset[str]:
+    """The keys that its layers read. Many definitions take a key and then never look at it."""
+    return _keys_used(definition_name(config))
+
+
+@cache
+def _keys_used(name: str) -> frozenset[str]:
+    text = (_folder() / "models" / f"{name}.py").read_text(encoding="utf-8")
+    keys = frozenset(re.findall(r'(?:args|config|cfg)(?:\.|,\s+")(\w+)', text))
+    imports = (re.findall(r"\w+", line) for line in re.findall(r"^from \..*", text, re.MULTILINE))
+    borrowed = {word for words in imports for word in words} & _definitions() - {name}
+    return keys.union(*map(_keys_used, borrowed))
+
+
+def _folder() -> Path:
+    if (folder := package_folder("mlx_lm")) is None:
+        raise InputError("mlx-lm is not installed. Install mlx-assay again, with its dependencies.")
+    return folder
+
+
+@cache
+def _constants() -> dict[str, Any]:
+    return assigned_literals(ast.parse((_folder() / "utils.py").read_bytes()).body)
+
+
+@cache
+def _definitions() -> frozenset[str]:
+    files = (_folder() / "models").glob("*.py")
+    return frozenset(file.stem for file in files if b"\nclass Model(" in file.read_bytes())

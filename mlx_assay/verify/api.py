@@ -1,0 +1,110 @@
+"""Verify one folder, and write its report."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from mlx_assay.checkpoint import Checkpoint, open_checkpoint
+from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.disk import user_path, write_whole
+from mlx_assay.errors import InputError
+from mlx_assay.log import notice
+from mlx_assay.models.parts.ranges import PART_FILE
+from mlx_assay.quantize.kv.setting import check_width
+from mlx_assay.reference.cache import reference_cache
+from mlx_assay.verify.context import ModelPair, ProbeOptions, named_source, open_pair
+from mlx_assay.verify.examine import examine
+from mlx_assay.verify.report.schema import DEFAULT_MAX_KL, PAGE, REPORT, Report, VerifySettings, given_file
+
+
+def verify(
+    folder: str | Path,
+    *,
+    source: str | Path | None = None,
+    revision: str | None = None,
+    text: str | Path | None = None,
+    image: str | Path | None = None,
+    max_kl: float | None = None,
+    kv_bits: int | None = None,
+    long: bool = False,
+    output: str | Path | None = None,
+    stream: bool = False,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Compare an MLX folder or Hub repo with its PyTorch source, and write `parity.json` and `parity.html`.
+
+    The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
+    """
+    settings = checked_settings(max_kl, kv_bits, text, image, long)
+    ask = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
+    checkpoint = open_folder(folder)
+    destination = destination_for(checkpoint, output)
+    with paired(checkpoint, source, revision, stream=stream) as subject, reference_cache() as cache:
+        report = examine(subject, cache, ask, settings)
+    write_report(report, destination)
+    return report
+
+
+def checked_settings(
+    max_kl: float | None, kv_bits: int | None, text: str | Path | None, image: str | Path | None, long: bool
+) -> VerifySettings:
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise InputError(f"--max-kl cannot be {max_kl}. Give nats a token, such as 0.1.")
+    if kv_bits is not None:
+        check_width(kv_bits)
+    limit = DEFAULT_MAX_KL if max_kl is None else max_kl
+    return VerifySettings(
+        max_kl=limit, kv_bits=kv_bits, text=given_file(text), image=given_file(image), long=long
+    )
+
+
+def as_path(path: str | Path | None) -> Path | None:
+    return None if path is None else user_path(path)
+
+
+def open_folder(folder: str | Path) -> Checkpoint:
+    checkpoint = open_checkpoint(folder)
+    if PART_FILE in checkpoint.source.files:
+        raise InputError(f"{folder} is one part. Give the folder that holds all the parts.")
+    if checkpoint.decoded_from or not all(
+        name.endswith(".safetensors") for name in checkpoint.shard_of.values()
+    ):
+        raise InputError(f"{folder} is not an MLX folder. Convert it first.")
+    return checkpoint
+
+
+@contextmanager
+def paired(
+    folder: Checkpoint, source: str | Path | None, revision: str | None, *, stream: bool = False
+) -> Iterator[ModelPair]:
+    from mlx_assay.checkpoint.locate import streamed_source
+
+    named = named_source(folder, source, revision)
+    with streamed_source(*named) if stream else nullcontext(open_source(*named)) as files:
+        yield open_pair(folder, files)
+
+
+def write_report(report: Report, destination: Path) -> None:
+    from mlx_assay.verify.report.page import render
+
+    write_whole(destination / PAGE, render(report))
+    write_whole(destination / REPORT, report.model_dump_json(indent=1) + "\n")
+    notice(f"The report is in {destination / PAGE}")
+
+
+def destination_for(folder: Checkpoint, output: str | Path | None) -> Path:
+    if output is None and folder.source.revision is not None:
+        raise InputError(f"{folder.source.id} is on the Hub, so its report needs a place. Add -o DIR.")
+    destination = user_path(folder.source.id if output is None else output)
+    check_writable(destination)
+    return destination
+
+
+def check_writable(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, where a folder is needed. Give -o another place.")
+    if not os.access(existing, os.W_OK):
+        raise InputError(f"{folder} is read-only. Give the report another place with -o.")

@@ -1,0 +1,1 @@
+"""One module for each question that `verify` asks of a folder."""

@@ -1,0 +1,1 @@
+"""Find where a faulty folder departs from its source, and why."""

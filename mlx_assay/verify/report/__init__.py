@@ -1,0 +1,1 @@
+"""The stored report, `parity.json`, and its page."""

@@ -1,0 +1,217 @@
+"""`parity.json`: what a verification found, and the files that it holds for."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from mlx_assay.checkpoint.companions import is_companion
+from mlx_assay.checkpoint.source import FolderSource, Source
+from mlx_assay.checkpoint.text import check_format, read_json
+from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
+from mlx_assay.disk import user_path
+from mlx_assay.errors import InputError
+from mlx_assay.quantize.kv.profile.loss import KVLoss
+from mlx_assay.quantize.kv.setting import PROFILE
+
+REPORT = "parity.json"
+PAGE = "parity.html"
+FORMAT = 1
+DEFAULT_MAX_KL = 0.75
+_HUB_CACHE_FOLDER = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
+
+
+class SourceName(BaseModel):
+    id: str
+    """A Hub id, or a local folder's name without its path."""
+    revision: str | None
+
+    @classmethod
+    def of(cls, source: str, revision: str | None) -> "SourceName":
+        """Reports get uploaded, so a local path is cut down to its last name."""
+        if cached := _HUB_CACHE_FOLDER.fullmatch(source):
+            return cls(id=f"{cached[1]}/{cached[2]}", revision=cached[3])
+        return cls(id=Path(source).name if Path(source).is_absolute() else source, revision=revision)
+
+
+class GivenFile(BaseModel):
+    name: str
+    sha256: str
+
+
+class VerifySettings(BaseModel):
+    max_kl: float = DEFAULT_MAX_KL
+    kv_bits: int | None = None
+    text: GivenFile | None = None
+    image: GivenFile | None = None
+    long: bool = False
+
+
+class ConversionResult(BaseModel):
+    passed: bool
+    max_abs_error: float | None
+    """Of the float32 logits, with no rounding of weights in it. None if they are absent or not finite."""
+    weights: Literal["exact", "rounded", "calibrated", "wrong"] | None = None
+
+
+class Divergence(BaseModel):
+    layer: int | None
+    module: str
+    cause: str
+    kind: str
+    """The cause in one word, for programs. It is `unknown` if no tested cause explains the fault."""
+
+
+class Check(BaseModel):
+    name: str
+    status: Literal["passed", "failed", "warning", "skipped"]
+    detail: str
+
+
+class Slice(BaseModel):
+    name: str
+    tokens: int
+    kl: float
+    top1: float
+
+
+class TokenChoice(BaseModel):
+    token: str
+    probability: float
+
+
+class WorstToken(BaseModel):
+    kind: str
+    position: int
+    context: str
+    kl: float
+    reference: list[TokenChoice]
+    model: list[TokenChoice]
+
+
+class Loss(BaseModel):
+    passed: bool
+    tokens: int
+    kl: float
+    kl_interval: tuple[float, float]
+    kl_median: float
+    kl_p99: float
+    kl_max: float
+    top1: float
+    top5: float
+    """How often the reference's first choice is among the model's first five."""
+    ppl: float | None
+    reference_ppl: float | None
+    by_kind: list[Slice]
+    by_position: list[Slice]
+    histogram: dict[str, int]
+    """Tokens by the lower edge of their KL's bin, three bins a decade. The first takes all below it."""
+    blocks: list[tuple[int, float]]
+    """The tokens and the mean KL of each run of text. Intervals resample these."""
+    worst: list[WorstToken]
+
+
+class Greedy(BaseModel):
+    prompt: str
+    tokens: int
+    departs_at: int | None
+    shared: str
+    reference: str | None
+    model: str | None
+
+
+class LayerError(BaseModel):
+    """Relative errors of a layer's output, each the median over tokens."""
+
+    layer: int
+    conversion: float | None
+    """With the source's weights, so without rounding."""
+    alone: float | None
+    """With the folder's weights, and fed the reference's input."""
+    accumulated: float | None
+    experts_changed: float | None = None
+
+
+class ModuleWidth(BaseModel):
+    module: str
+    layer: int | None
+    width: str
+    bits: float
+    bytes: int
+    kl: float | None = None
+    """If a budget chose the width: the KL that it expected this module to add."""
+    kl_at_4_bits: float | None = None
+
+
+class Report(BaseModel):
+    format: int = FORMAT
+    passed: bool
+    verdict: str
+    name: str
+    source: SourceName
+    source_stamp: str | None = None
+    """Tells a local source from another of the same name."""
+    source_is_copy: bool | None = None
+    """Whether the source holds the folder's own weights. None in a report that did not look."""
+    files: dict[str, str]
+    bytes: int
+    bits_per_weight: float | None = None
+    settings: VerifySettings = VerifySettings()
+    conversion: ConversionResult
+    quantization: Loss | None = None
+    rounding: Loss | None = None
+    """In place of `quantization`, for floats that are narrower than the source's."""
+    kv: KVLoss | None = None
+    first_divergence: Divergence | None = None
+    warnings: list[str] = []
+    checks: list[Check] = []
+    greedy: list[Greedy] = []
+    experts_changed: float | None = None
+    layers: list[LayerError] = []
+    widths: list[ModuleWidth] = []
+    versions: dict[str, str] = {}
+
+    @property
+    def loss(self) -> Loss | None:
+        return self.quantization or self.rounding
+
+    def changed_files(self, folder: Path) -> list[str]:
+        """The files that affect the model and were changed, added or removed since this report."""
+        now = file_hashes(FolderSource(folder))
+        return sorted(name for name in now | self.files if now.get(name) != self.files.get(name))
+
+
+def read_report(folder: str | Path) -> Report | None:
+    """None for a folder that was never verified."""
+    path = user_path(folder) / REPORT
+    if not path.is_file():
+        return None
+    values = read_json(path)
+    check_format(values.get("format"), FORMAT, path)
+    try:
+        return Report.model_validate(values)
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Run `mlx-assay verify` again.") from None
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a runtime may read it: weights, JSON settings, tokenizer, templates and licence."""
+    is_read = name.endswith((".safetensors", ".json")) and "/" not in name and name[0] != "."
+    return (is_read and name not in (REPORT, RECORD, PROFILE, SENSITIVITY)) or is_companion(name)
+
+
+def file_hashes(source: Source) -> dict[str, str]:
+    names = sorted(filter(is_model_file, source.files))
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(names, pool.map(file_sha256, map(source.path, names)), strict=True))
+
+
+def given_file(path: str | Path | None) -> GivenFile | None:
+    if path is None:
+        return None
+    file = user_path(path)
+    if not file.is_file():
+        raise InputError(f"{path} is not a file. Check the path.")
+    return GivenFile(name=file.name, sha256=file_sha256(file))

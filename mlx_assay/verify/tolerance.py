@@ -1,0 +1,54 @@
+"""Whether two results agree within float32's rounding."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.config import text_section
+from mlx_assay.metrics import CHUNK_ROWS, mean_kl, typical_error
+from mlx_assay.reference.cache import Arrays
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.verify.runner import Outputs
+
+# PyTorch runs a recurrence in chunks and MLX token by token, which rounds quite differently.
+RECURRENT_SLACK = 10
+
+
+class Gap(NamedTuple):
+    absolute: float
+    excess: float
+    """The error over what float32 rounding may cause. Up to 1, the results agree."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.excess <= 1
+
+
+def is_recurrent(config: Config) -> bool:
+    section = text_section(config)
+    return "linear_attention" in (section.get("layer_types") or ()) or "linear_num_key_heads" in section
+
+
+def gap(probe: Probe, got: Outputs, wanted: Outputs | Arrays) -> Gap:
+    # A rotation's angle grows with the position, and so does its rounding.
+    allowed = 1e-4 * (1 + len(probe.ids) / 1024)
+    errors, excesses = [], []
+    for name, ours in got.items():
+        theirs = wanted[name]
+        if ours.shape != theirs.shape:
+            return Gap(math.inf, math.inf)
+        rows = range(0, len(ours), CHUNK_ROWS)
+        chunks = [(ours[row : row + CHUNK_ROWS], theirs[row : row + CHUNK_ROWS]) for row in rows]
+        with np.errstate(invalid="ignore"):
+            error = float(np.max([np.abs(a - b).max() for a, b in chunks]))
+        errors.append(error if math.isfinite(error) else math.inf)
+        excesses.append(errors[-1] / (allowed * max(float(theirs.max()), -float(theirs.min()), 1e-6)))
+    return Gap(max(errors), max(excesses))
+
+
+def output_error(got: Outputs, right: Outputs) -> float:
+    if "logits" in got:
+        return math.sqrt(mean_kl(right["logits"], got["logits"]))
+    return max(typical_error(got[name], right[name]) for name in got)
