@@ -19,3 +19,12 @@ class UntrustedCode(InputError):
 
 class CheckFailed(Exception):
     """A model did not pass a check. The command exits with status 1."""
+
+
+def unexpected(error: Exception) -> str:
+    """The message for an exception that nothing foresaw. It blames neither the user nor the folder."""
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return (
+        f"An unexpected {type(error).__name__} stopped it: {first_line}. This is probably a bug in "
+        "mlx-assay. Run `mlx-assay --debug` with the same arguments for the traceback, and report it."
+    )

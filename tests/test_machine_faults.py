@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from mlx_assay import disk
+from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.reference.cache import reference_cache
 from mlx_assay.verify import verify
@@ -143,6 +145,17 @@ def test_a_full_disk_is_named_in_verifying(folder, cache):
     assert result.exit_code == 2
     assert "XDG_CACHE_HOME" in result.stderr
     assert not list(cache.rglob("*.npy"))
+
+
+def test_tensors_in_use_keep_no_file_open(source):
+    tensor = open_checkpoint(source).tensors["lm_head.weight"]
+    before = len(list(Path("/dev/fd").iterdir()))
+    rows = [tensor.read_rows(row, row + 1) for row in range(300)]
+    assert len(list(Path("/dev/fd").iterdir())) <= before
+    np.testing.assert_array_equal(
+        np.concatenate(rows), load_file(source / "model.safetensors")["lm_head.weight"][:300]
+    )
+    assert not rows[0].flags.writeable
 
 
 def test_the_working_folder_is_not_replaced(source, tmp_path, monkeypatch):

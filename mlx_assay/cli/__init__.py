@@ -5,9 +5,11 @@ so that `--help` loads nothing heavy.
 """
 
 import importlib
+import logging
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -15,8 +17,8 @@ import click
 from mlx_assay import __version__
 from mlx_assay.cli.output import OWES_JSON, print_json
 from mlx_assay.disk import is_out_of_room
-from mlx_assay.errors import CheckFailed, InputError
-from mlx_assay.log import notice
+from mlx_assay.errors import CheckFailed, InputError, unexpected
+from mlx_assay.log import logger
 from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
 
 EXAMPLES = """\b
@@ -24,7 +26,10 @@ Examples:
   mlx-assay convert HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 -o out
   mlx-assay generate out --prompt "Why is the sky blue?"
 
-Exit status: 0 done, 1 a check failed, 2 bad input, 130 interrupted."""
+Exit status: 0 done, 1 a check failed, 2 bad input or a check that could not run, 130 interrupted."""
+
+
+_OWNS_PROCESS = "main"
 
 
 class Commands(click.Group):
@@ -43,7 +48,8 @@ class Commands(click.Group):
 @contextmanager
 def _explained(ctx: click.Context) -> Iterator[None]:
     def end(status: int, label: str, message: object) -> NoReturn:
-        notice(f"{label}: {message}")
+        logger.debug("The traceback:", exc_info=True)
+        logger.error("%s: %s", label, message)
         if ctx.meta[OWES_JSON]:
             print_json({"error": str(message)})
         ctx.exit(status)
@@ -60,21 +66,31 @@ def _explained(ctx: click.Context) -> Iterator[None]:
         raise
     except (KeyboardInterrupt, click.Abort):
         end(130, "Stopped", "The command was interrupted.")
-    except BrokenPipeError:
+    except (BrokenPipeError, click.exceptions.Exit):
         raise
     except OSError as error:
         cause = f"{error.strerror}: {error.filename}" if error.filename else str(error)
         end(
             2, "Error", f"{cause}. Make room on that disk, and try again." if is_out_of_room(error) else cause
         )
+    except Exception as error:
+        # A program or a test that calls the commands itself gets the exception.
+        if ctx.obj != _OWNS_PROCESS:
+            raise
+        end(2, "Error", unexpected(error))
 
 
 @click.group(
     "mlx-assay", cls=Commands, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(__version__)
-def cli() -> None:
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+@click.pass_context
+def cli(ctx: click.Context, debug: bool) -> None:
     """Convert Hugging Face checkpoints to MLX, quantize them, and prove the result against PyTorch."""
+    if debug:
+        ctx.call_on_close(partial(logger.setLevel, logger.level))
+        logger.setLevel(logging.DEBUG)
 
 
 for found in pkgutil.iter_modules(__path__):
@@ -84,4 +100,4 @@ for found in pkgutil.iter_modules(__path__):
 
 def main() -> None:
     defer_mlx_lm_imports()
-    cli()
+    cli(obj=_OWNS_PROCESS)

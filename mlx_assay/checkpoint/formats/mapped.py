@@ -1,6 +1,9 @@
 """A tensor that lies in row-major order in one of a source's files."""
 
+import ctypes
 import mmap
+import os
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,12 +13,25 @@ import numpy as np
 
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
+from mlx_assay.errors import InputError
 
 MAX_AXES = 8
 # MLX's shapes are 32-bit.
 MAX_AXIS_LENGTH = 2**31 - 1
 # Faulting the pages in with one call is several times cheaper than one fault at a time.
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+# Before Python 3.13, each `mmap.mmap` keeps a file open, and macOS allows 256. The C function does not.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int64,
+)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,25 @@ def map_elements(
     first = offset + start * dtype.itemsize
     skipped = first % mmap.ALLOCATIONGRANULARITY
     length = skipped + (stop - start) * dtype.itemsize
-    with locate().open("rb") as file:
-        pages = mmap.mmap(file.fileno(), length, _MAP_FLAGS, mmap.PROT_READ, offset=first - skipped)
-    return np.frombuffer(pages, np.uint8, offset=skipped).view(dtype)
+    return np.asarray(_Pages(locate(), first - skipped, length))[skipped:].view(dtype)
+
+
+class _Pages:
+    """Bytes of a file, mapped read-only for as long as an array uses them."""
+
+    def __init__(self, path: Path, offset: int, length: int) -> None:
+        with path.open("rb") as file:
+            # Reading a page past the end of a file would kill the process.
+            if offset + length > os.fstat(file.fileno()).st_size:
+                raise InputError(f"{path} became shorter while it was read. Try again once it is whole.")
+            address = _libc.mmap(None, length, mmap.PROT_READ, _MAP_FLAGS, file.fileno(), offset)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+        # A worker thread may still be reading when the interpreter exits.
+        weakref.finalize(self, _libc.munmap, address, length).atexit = False
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (length,),
+            "typestr": "|u1",
+            "data": (address, True),
+        }

@@ -250,7 +250,7 @@ def _unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
-    """As float32, and copied: a mapped array keeps a file descriptor open."""
+    """As float32."""
 
     def read(start: int, stop: int) -> np.ndarray:
         values = tensor.read_flat(start, stop).astype(np.float32)
