@@ -19,7 +19,14 @@ from tests.models import phi
 from tests.models.vision import made, others
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
+# The code blocks of each release's manual. They run as they stand, unless the changelog gives an upgrade step.
+RELEASED = sorted((ROOT / "tests" / "stored").glob("manual-*/*.md"))
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda folder: tiny.save_model(folder, tie_word_embeddings=True),
     "HuggingFaceTB/SmolVLM-256M-Instruct": lambda folder: others.save(folder, "idefics3"),
@@ -58,22 +65,37 @@ def desk(hub, models, tmp_path, monkeypatch):
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, sums)))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def label(page):
+    return f"{page.parent.name}/{page.name}"
+
+
+def is_new(page):
+    """Whether a released page's examples are not today's, which run anyway."""
+    today = ROOT / "README.md" if page.name == "README.md" else ROOT / "docs" / page.name
+    return (commands(page), blocks(page, "python")) != (commands(today), blocks(today, "python"))
+
+
+EXAMPLES = [*PAGES, *filter(is_new, RELEASED)]
+
+
+@pytest.mark.parametrize("page", [page for page in EXAMPLES if commands(page)], ids=label)
 def test_a_pages_commands_succeed_in_order(page, desk):
     for arguments in commands(page):
         result = tiny.run(*arguments)
         assert result.exit_code == 0, (arguments, result.output)
 
 
-def test_the_python_example_runs(desk):
-    [example], names = blocks(ROOT / "docs" / "python-api.md", "python"), {}
-    exec(example, names)
+@pytest.mark.parametrize("page", [page for page in EXAMPLES if page.name == "python-api.md"], ids=label)
+def test_the_python_example_runs(page, desk):
+    names = {}
+    exec(blocks(page, "python")[0], names)
     assert names["report"].passed
     assert names["logits"].shape == (1, 3, tiny.SIZES["vocab_size"])
 
 
-def test_a_family_is_one_file_and_one_test(tmp_path, monkeypatch):
-    family, test = blocks(ROOT / "docs" / "architecture.md", "python")
+@pytest.mark.parametrize("page", [page for page in EXAMPLES if page.name == "architecture.md"], ids=label)
+def test_a_family_is_one_file_and_one_test(page, tmp_path, monkeypatch):
+    family, test = blocks(page, "python")[:2]
     (tmp_path / "families").mkdir()
     (tmp_path / "families" / "olmo2.py").write_text(family)
     (tmp_path / "test_olmo2.py").write_text(test)

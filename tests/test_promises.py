@@ -1,104 +1,31 @@
-"""What a release stored still opens, and what it offered is still there.
-
-The files in `stored/` were written by a release, from a tiny random Llama. Add to them, and change none.
-"""
+"""A program that follows a release's manual keeps working. Only names that a page shows are used here."""
 
 import dataclasses
 import inspect
 import json
-import shutil
+import re
 from pathlib import Path
 
 import click
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm.utils import load as stock_load
 
-from mlx_assay.adapters.history import read_history
-from mlx_assay.adapters.mlx_layout import apply_adapter
-from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.cli import cli
-from mlx_assay.convert import Conversion, convert
-from mlx_assay.convert.options import Options
-from mlx_assay.convert.record import read_record
-from mlx_assay.convert.split import split
+from mlx_assay.convert import convert
+from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.publish import Publication, publish
-from mlx_assay.quantize.kv import setting_for
-from mlx_assay.quantize.kv.profile.api import read_profile
-from mlx_assay.recipe.reading import read_recipe
+from mlx_assay.publish import publish
+from mlx_assay.quantize.kv import Setting, make_cache, reorder, setting_for
 from mlx_assay.verify import compare, read_report, verify
 from tests import tiny
 
 STORED = Path(__file__).with_name("stored")
-FIRST = STORED / "format-1"
-FOLDER = FIRST / "folder"
-SAVED_PROMPT = "The ferry leaves at seven, unless fog closes the harbour. " * 2
-
-
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
-
-
-def logits(model):
-    return np.array(expand_to_float32(model)(mx.array(tiny.IDS)))
-
-
-def test_a_stored_folder_runs_and_passes_the_gate():
-    assert np.abs(logits(load_model(FOLDER)) - tiny.stock_logits(FOLDER)).max() < 1e-4
-    assert read_record(FOLDER).matches(FOLDER)
-    assert {"sensitivity.json", "kv-profile.json"} < publish(FOLDER, "you/tiny", dry_run=True).files.keys()
-
-
-@pytest.mark.parametrize(("name", "read"), [("parity.json", read_report), ("kv-profile.json", read_profile)])
-def test_stored_results_lose_no_field(name, read):
-    assert holds(read(str(FOLDER)).model_dump(mode="json"), json.loads((FOLDER / name).read_text()))
-
-
-def test_a_stored_kv_setting_is_used():
-    stored = json.loads((FOLDER / "kv-profile.json").read_text())["setting"]
-    assert list(setting_for(FOLDER).keys) == stored["keys"]
-
-
-def test_a_stored_recipe_gives_its_options(tmp_path):
-    (text := tmp_path / "text.txt").touch()
-    recipe = (FOLDER / "recipe.toml").read_text().replace("/models/text.txt", str(text))
-    (tmp_path / "recipe.toml").write_text(recipe)
-    options = read_recipe(tmp_path, source="you/tiny").variants["6bpw"].options
-    assert options == Options(bpw=6, calibration=text)
-
-
-def test_a_stored_prompt_cache_goes_on_as_its_text_does():
-    def reply(*flags):
-        result = tiny.run("generate", FOLDER, "--raw", "--max-tokens", 4, "--kv-bits", 16, "--json", *flags)
-        return json.loads(result.stdout)["replies"][0]["tokens"]
-
-    resumed = reply("--prompt-cache", FIRST / "prompt.safetensors", "--prompt", "Why?")
-    assert resumed == reply("--prompt", f"{SAVED_PROMPT}Why?") != reply("--prompt", "Why?")
-
-
-def test_a_stored_adapter_applies_as_in_mlx_lm():
-    model = load_model(FOLDER)
-    apply_adapter(model, FIRST / "adapter")
-    expected = logits(stock_load(str(FOLDER), adapter_path=str(FIRST / "adapter"))[0])
-    assert np.abs(logits(model) - expected).max() < 1e-4 < np.abs(tiny.stock_logits(FOLDER) - expected).max()
-    assert len(read_history(FIRST / "adapter" / "training.json").training) == 2
-
-
-def test_a_stored_part_fits_the_parts_of_a_new_split(tmp_path):
-    first, last = (part.folder for part in split(FOLDER, tmp_path / "parts", parts=2))
-    shutil.copyfile(FIRST / "part.json", first / "part.json")
-    assert (
-        open_checkpoint(first).json("part.json")["model"] == open_checkpoint(last).json("part.json")["model"]
-    )
-    hidden = expand_to_float32(load_model(first))(mx.array(tiny.IDS))
-    assert np.abs(expand_to_float32(load_model(last))(hidden) - tiny.stock_logits(FOLDER)).max() < 1e-4
+FOLDER = STORED / "format-1" / "folder"
+OFFERED = {
+    name: set(words.split())
+    for name, _, words in (line.partition(":") for line in (STORED / "surface.txt").read_text().splitlines())
+}
 
 
 def flags(command, path=()):
@@ -107,21 +34,51 @@ def flags(command, path=()):
         yield from flags(child, (*path, name))
 
 
-def surface():
-    """The flags of each command, the arguments of each function, and the fields of each result."""
-    functions = (convert, verify, compare, read_report, publish, load_model)
-    return (
-        dict(flags(cli, ["mlx-assay"]))
-        | {function.__name__: set(inspect.signature(function).parameters) for function in functions}
-        | {
-            kind.__name__: {f.name for f in dataclasses.fields(kind)}
-            for kind in (Options, Conversion, Publication)
-        }
-    )
+def fields(result):
+    return {field.name for field in dataclasses.fields(result)}
 
 
 def test_every_released_flag_and_argument_remains():
-    now = surface()
-    for line in (STORED / "surface.txt").read_text().splitlines():
-        name, _, offered = line.partition(":")
-        assert set(offered.split()) <= now[name], name
+    now = dict(flags(cli, ["mlx-assay"]))
+    for function in (convert, verify, compare, read_report, publish, load_model):
+        now[function.__name__] = set(inspect.signature(function).parameters)
+    for name in OFFERED.keys() - {"Options", "Conversion", "Publication"}:
+        assert OFFERED[name] <= now[name], name
+
+
+def test_every_released_option_and_result_remains(tmp_path):
+    options = json.loads((FOLDER / "conversion.json").read_text())["options"]
+    assert OFFERED["Options"] <= options.keys()
+    options |= {"calibration": None, "bpw": None, "bits": 8}
+    converted = convert(tiny.save_model(tmp_path / "source"), tmp_path / "out", **options)
+    assert OFFERED["Conversion"] <= fields(converted)
+    assert OFFERED["Publication"] <= fields(publish(converted.folder, "you/tiny", dry_run=True))
+
+
+def test_the_two_errors(tmp_path):
+    with pytest.raises(InputError):
+        convert(tmp_path, tmp_path / "out")
+    folder = convert(tiny.save_model(tmp_path / "source"), tmp_path / "out", bits=4).folder
+    assert not verify(folder, max_kl=1e-9).passed
+    with pytest.raises(CheckFailed):
+        publish(folder, "you/tiny", dry_run=True)
+
+
+@pytest.mark.parametrize("page", sorted(STORED.glob("manual-*/*.md")), ids=lambda page: page.name)
+def test_every_import_of_a_released_manual_works(page):
+    for statement in re.findall(r"^from mlx_assay.* import .*", page.read_text(), re.MULTILINE):
+        names = {}
+        exec(statement, names)
+        assert len(names) > 1
+
+
+def test_the_kv_cache_is_made_and_reordered_as_documented():
+    model, ids = load_model(FOLDER), mx.array(tiny.IDS)
+    alone = np.array(model(ids).astype(mx.float32))[0, -1]
+    for setting in (setting_for(FOLDER), Setting(keys=(8,), values=(4,), start=1000)):
+        assert model(ids, cache=make_cache(model, setting))[0, -1].argmax() == alone.argmax()
+    batch = make_cache(model, setting_for(FOLDER, 4), left_padding=[0, 12])
+    model(mx.concatenate([ids, ids[:, ::-1]]), cache=batch)
+    reorder(batch, [1, 1, 0])
+    first, second, third = np.array(model(mx.array([[7]] * 3), cache=batch).astype(mx.float32))
+    assert np.abs(first - second).max() < 1e-4 < np.abs(first - third).max()

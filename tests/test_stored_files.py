@@ -1,0 +1,97 @@
+"""What a release stored still opens whole.
+
+The files in `stored/` were written by a release, from a tiny random Llama. Add to them, and change none.
+The readers that are imported here are not public, and may move.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.utils import load as stock_load
+
+from mlx_assay.adapters.history import read_history
+from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.convert.options import Options
+from mlx_assay.convert.record import read_record
+from mlx_assay.convert.split import split
+from mlx_assay.models import load_model
+from mlx_assay.models.cpu_layers import expand_to_float32
+from mlx_assay.publish import publish
+from mlx_assay.quantize.kv import setting_for
+from mlx_assay.quantize.kv.profile.api import read_profile
+from mlx_assay.recipe.reading import read_recipe
+from mlx_assay.verify import read_report
+from tests import tiny
+
+STORED = Path(__file__).with_name("stored")
+FIRST = STORED / "format-1"
+FOLDER = FIRST / "folder"
+SAVED_PROMPT = "The ferry leaves at seven, unless fog closes the harbour. " * 2
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
+def logits(model):
+    return np.array(expand_to_float32(model)(mx.array(tiny.IDS)))
+
+
+def test_a_stored_folder_runs_and_passes_the_gate():
+    assert np.abs(logits(load_model(FOLDER)) - tiny.stock_logits(FOLDER)).max() < 1e-4
+    assert read_record(FOLDER).matches(FOLDER)
+    assert {"sensitivity.json", "kv-profile.json"} < publish(FOLDER, "you/tiny", dry_run=True).files.keys()
+
+
+@pytest.mark.parametrize(("name", "read"), [("parity.json", read_report), ("kv-profile.json", read_profile)])
+def test_stored_results_lose_no_field(name, read):
+    assert holds(read(str(FOLDER)).model_dump(mode="json"), json.loads((FOLDER / name).read_text()))
+
+
+def test_a_stored_kv_setting_is_used():
+    stored = json.loads((FOLDER / "kv-profile.json").read_text())["setting"]
+    assert list(setting_for(FOLDER).keys) == stored["keys"]
+
+
+def test_a_stored_recipe_gives_its_options(tmp_path):
+    (text := tmp_path / "text.txt").touch()
+    recipe = (FOLDER / "recipe.toml").read_text().replace("/models/text.txt", str(text))
+    (tmp_path / "recipe.toml").write_text(recipe)
+    options = read_recipe(tmp_path, source="you/tiny").variants["6bpw"].options
+    assert options == Options(bpw=6, calibration=text)
+
+
+def test_a_stored_prompt_cache_goes_on_as_its_text_does():
+    def reply(*flags):
+        result = tiny.run("generate", FOLDER, "--raw", "--max-tokens", 4, "--kv-bits", 16, "--json", *flags)
+        return json.loads(result.stdout)["replies"][0]["tokens"]
+
+    resumed = reply("--prompt-cache", FIRST / "prompt.safetensors", "--prompt", "Why?")
+    assert resumed == reply("--prompt", f"{SAVED_PROMPT}Why?") != reply("--prompt", "Why?")
+
+
+def test_a_stored_adapter_applies_as_in_mlx_lm():
+    model = load_model(FOLDER)
+    apply_adapter(model, FIRST / "adapter")
+    expected = logits(stock_load(str(FOLDER), adapter_path=str(FIRST / "adapter"))[0])
+    assert np.abs(logits(model) - expected).max() < 1e-4 < np.abs(tiny.stock_logits(FOLDER) - expected).max()
+    assert len(read_history(FIRST / "adapter" / "training.json").training) == 2
+
+
+def test_a_stored_part_fits_the_parts_of_a_new_split(tmp_path):
+    first, last = (part.folder for part in split(FOLDER, tmp_path / "parts", parts=2))
+    shutil.copyfile(FIRST / "part.json", first / "part.json")
+    assert (
+        open_checkpoint(first).json("part.json")["model"] == open_checkpoint(last).json("part.json")["model"]
+    )
+    hidden = expand_to_float32(load_model(first))(mx.array(tiny.IDS))
+    assert np.abs(expand_to_float32(load_model(last))(hidden) - tiny.stock_logits(FOLDER)).max() < 1e-4
