@@ -78,7 +78,7 @@ def make_plan(
                 f"generation_config.json gains the stop id {token}, which config.json names."
                 for token in hidden_stop_ids(checkpoint)
             ),
-            *(f"Stock {difference}." for difference in family.stock_differences(config)),
+            *(f"Stock {difference}." for difference in family.deviations(config)),
         ),
     )
     return with_quantization_config(plan, model)

@@ -1,11 +1,13 @@
 """Configs of our decoders: what stock runtimes need spelled out, and what they still get wrong."""
 
 import math
+from collections.abc import Iterator
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import CONTEXT_LIMIT
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
+from mlx_assay.models.family import Deviation
 from mlx_assay.models.rope import longrope_gain, rope_settings
 
 
@@ -43,34 +45,35 @@ def cap_context(config: Config) -> Config:
     }
 
 
-def stock_differences(config: Config, runtime: str = "mlx-lm", *, reads_window: bool = False) -> list[str]:
-    settings, found = rope_settings(config), []
-    window = config.get("sliding_window")
+def decoder_deviations(
+    config: Config, runtime: str = "mlx-lm", *, reads_window: bool = False
+) -> Iterator[Deviation]:
+    """What the stock definitions of our decoders get wrong. `reads_window` if this one applies the window."""
+    settings, window = rope_settings(config), config.get("sliding_window")
     context = config.get(CONTEXT_LIMIT) or config.get("max_position_embeddings") or math.inf
     if window and window < context and not reads_window:
-        found.append(f"ignores this model's sliding window past {window:,} tokens")
+        yield Deviation("sliding-window", runtime, "ignores this model's sliding window", from_tokens=window)
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
-        found.append(f"runs SiLU in place of this model's {activation}")
+        yield Deviation("activation", runtime, f"runs SiLU in place of this model's {activation}")
     if "rope_theta" not in config and (settings["rope_theta"], settings["type"]) != (10000, "default"):
-        found.append("ignores rope_parameters, and this config lacks rope_theta and rope_scaling")
+        words = "ignores rope_parameters, and this config lacks rope_theta and rope_scaling"
+        yield Deviation("rope-parameters", runtime, words)
     if settings["type"] == "longrope":
-        found += _longrope_differences(settings)
+        yield from _longrope_deviations(settings, runtime)
     if settings["type"] == "yarn" and ("attention_factor" in settings or not settings.get("truncate", True)):
-        found.append("ignores YaRN's attention_factor and truncate")
-    return [f"{runtime} {difference}" for difference in found]
+        yield Deviation("yarn-settings", runtime, "ignores YaRN's attention_factor and truncate")
 
 
-def _longrope_differences(settings: Config) -> list[str]:
-    found = []
+def _longrope_deviations(settings: Config, runtime: str) -> Iterator[Deviation]:
     short, long = (
         (settings[f"{which}_factor"], longrope_gain(settings, which)) for which in ("short", "long")
     )
     if short != long:
-        found.append(
+        words = (
             f"uses LongRoPE's long factors for the first {settings['original_max_position_embeddings']:,} "
             "tokens too, where the short ones belong (--cap-context mends this)"
         )
+        yield Deviation("longrope-short-factors", runtime, words)
     derived = {key: value for key, value in settings.items() if key not in ("attention_factor", "factor")}
     if not math.isclose(longrope_gain(derived, "long"), longrope_gain(settings, "long")):
-        found.append("ignores LongRoPE's factor and attention_factor")
-    return found
+        yield Deviation("longrope-gain", runtime, "ignores LongRoPE's factor and attention_factor")

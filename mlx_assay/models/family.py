@@ -1,7 +1,7 @@
 """A Family holds all that is particular to an architecture."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,6 +34,33 @@ def block_number(path: str) -> int | None:
     return next((int(part) for part in path.split(".") if part.isdigit()), None)
 
 
+SMALL_ERROR = 200.0
+"""The tolerance of a deviation that moves the logits less than running in bfloat16 does."""
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """A known way in which a stock runtime computes something other than PyTorch does.
+
+    Code decides by the fields. `str(deviation)` is the sentence for people, and is never parsed.
+    """
+
+    id: str
+    """A stable name for the kind of deviation, such as "sliding-window"."""
+    runtime: str
+    words: str
+    """What the runtime does, without the subject: "ignores this model's sliding window"."""
+    from_tokens: int = 0
+    """Sequences of up to this many tokens are not affected. 0 if every sequence is."""
+    tolerance: float | None = None
+    """The largest error, as a multiple of the float32 tolerance. None if the error has no bound."""
+
+    def __str__(self) -> str:
+        length = f" past {self.from_tokens:,} tokens" if self.from_tokens else ""
+        size = "" if self.tolerance is None else " (a small error)"
+        return f"{self.runtime} {self.words}{length}{size}"
+
+
 @dataclass(frozen=True)
 class Family:
     model_types: tuple[str, ...]
@@ -51,10 +78,25 @@ class Family:
     """The PyTorch model without its weights, where transformers' own is absent or wrong."""
     runtime: Literal["mlx-lm", "mlx-vlm"] | None = "mlx-lm"
     """The stock package that opens the folder."""
-    stock_differences: Callable[[Config], list[str]] = lambda config: []
-    """One sentence for each way in which that package departs from PyTorch on a folder's config."""
+    stock_differences: Callable[[Config], Iterable[Deviation | str]] = lambda config: []
+    """Each way in which that package departs from PyTorch on a folder's config. Read it with `deviations`.
+
+    A plain sentence stands for a deviation with no figures: it starts at once, and has no bound.
+    """
     image_inputs: Callable[[Checkpoint, str, Sequence[Any]], dict[str, np.ndarray]] | None = None
     """For a vision model: `input_ids`, `pixel_values` and the rest, for a user's text and PIL images.
 
     The MLX model and the PyTorch reference take the same inputs.
     """
+
+    def deviations(self, config: Config) -> list[Deviation]:
+        """How the stock runtime departs from PyTorch on a folder with this config."""
+        return [
+            found if isinstance(found, Deviation) else self._without_figures(found)
+            for found in self.stock_differences(config)
+        ]
+
+    def _without_figures(self, sentence: str) -> Deviation:
+        runtime = self.runtime or "mlx-lm"
+        subject, _, rest = sentence.partition(" ")
+        return Deviation("other", runtime, rest if subject == runtime else f"differs: {sentence}")

@@ -1,27 +1,185 @@
-"""The model card: our section and metadata, inside whatever the user wrote."""
+"""The model card: our section, plot and metadata, placed inside whatever the user wrote.
 
+The file runs from escaping text, through reading existing cards and drawing the plot, to writing the card.
+"""
+
+import html
+import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import huggingface_hub as hub
 import jinja2
+import yaml
+from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
-from mlx_assay.log import notice
+from mlx_assay.log import notice, printable
 from mlx_assay.models.registry import family_for
 from mlx_assay.publish.contents import Contents
-from mlx_assay.publish.markdown import Markdown, as_block, as_text
-from mlx_assay.publish.metadata import Card
 from mlx_assay.publish.names import LICENCE, PLOT
+from mlx_assay.publish.repo import retried
 from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.units import format_bytes
-from mlx_assay.verify.report.schema import SourceName
+from mlx_assay.verify.report.schema import Report, SourceName
+
+# `$` starts maths on the Hub. A colon, `www.` and `@` can start a link or an emoji.
+_ACTIVE = re.compile(r"[\\`*_\[\]|~#!$@{}]|:(?=\S)|(?<=www)\.|^[-+=]", re.IGNORECASE)
+_LIST_NUMBER = re.compile(r"^(\d+)(?=[.)](?!\S))")
+
+CARD = "README.md"
+_INHERITED = ("license", "license_name", "license_link", "pipeline_tag", "language")
+_MAX_METADATA_CHARACTERS = 1_000_000
+
+_COLOUR = "#2f6fb0"
 
 _START, _END = "<!-- mlx-assay:start -->", "<!-- mlx-assay:end -->"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _TASKS = {"mlx-lm": "text-generation", "mlx-vlm": "image-text-to-text"}
+
+
+class Markdown(str):
+    """Text that needs no more escaping."""
+
+
+def as_text(value: object) -> Markdown:
+    """For use within one line."""
+    line = _ACTIVE.sub(r"\\\g<0>", printable(" ".join(str(value).split())))
+    return Markdown(html.escape(_LIST_NUMBER.sub(r"\1\\", line), quote=False))
+
+
+def as_block(text: str, language: str) -> Markdown:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return Markdown(f"{fence}{language}\n{text.strip()}\n{fence}")
+
+
+class Card(NamedTuple):
+    metadata: dict[str, Any]
+    markdown: str
+
+    @classmethod
+    def parse(cls, text: str, name: str) -> "Card":
+        header = re.match(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", text, re.DOTALL | re.MULTILINE)
+        if not header:
+            return cls({}, text)
+        try:
+            metadata = yaml.safe_load(header[1]) if len(header[1]) < _MAX_METADATA_CHARACTERS else False
+        except (yaml.YAMLError, ValueError, RecursionError):
+            metadata = False
+        if not isinstance(metadata, dict | None):
+            raise InputError(
+                f"{name} does not start with valid YAML metadata. Mend what is between its --- lines."
+            )
+        return cls(metadata or {}, text[header.end() :])
+
+    def __str__(self) -> str:
+        header = yaml.safe_dump(self.metadata, sort_keys=False, allow_unicode=True)
+        return f"---\n{header}---\n\n{self.markdown.strip()}\n"
+
+
+def own_card(folder: Path, repo: str | None) -> Card:
+    """The folder's card, or else the one in the repo, where the user may have edited it."""
+    if local := next((path for path in folder.iterdir() if path.name.lower() == CARD.lower()), None):
+        return Card.parse(read_text(local), str(local))
+    return Card.parse(_hub_card(repo, None) if repo else "", f"The card of {repo}")
+
+
+def inherited_metadata(
+    source: Path | None, origin: SourceName | None, *, may_be_offline: bool
+) -> dict[str, Any]:
+    """The licence, task and languages on the source's card. Whatever is not text is left out."""
+    text = ""
+    if source and source.is_absolute() and (source / CARD).is_file():
+        text = read_text(source / CARD)
+    elif origin and origin.revision:
+        try:
+            text = _hub_card(origin.id, origin.revision, waits=0 if may_be_offline else None)
+        except InputError:
+            if not may_be_offline:
+                raise
+            notice(f"Note: the card of {origin.id} is out of reach, so its licence is not shown.")
+    try:
+        metadata = Card.parse(text, "The source's card").metadata
+    except InputError as error:
+        notice(f"Note: {error}")
+        return {}
+    return {key: words for key in _INHERITED if (words := _words(metadata.get(key)))}
+
+
+def validate_card(text: str) -> None:
+    """The client asks this too, but only once the repo is made and the weights are uploaded."""
+
+    def ask() -> None:
+        body = {"content": text, "repoType": "model"}
+        url = f"{hub.HfApi().endpoint}/api/validate-yaml"
+        response = get_session().post(url, json=body, headers=build_hf_headers())
+        if response.status_code == 400:
+            reasons = "; ".join(str(error.get("message")) for error in response.json().get("errors", ()))
+            raise InputError(
+                f"The Hub refuses the card's metadata: {reasons}. Set it in a {CARD} in the folder."
+            )
+        hf_raise_for_status(response)
+
+    retried(ask, "checking the card")
+
+
+def _words(value: Any) -> str | list[str]:
+    if isinstance(value, list):
+        # YAML reads Norwegian's code, no, as false.
+        items = ("no" if item is False else item for item in value)
+        return [" ".join(item.split()) for item in items if isinstance(item, str)]
+    return " ".join(value.split()) if isinstance(value, str) else ""
+
+
+def _hub_card(repo: str, commit: str | None, *, waits: int | None = None) -> str:
+    def download() -> str:
+        try:
+            # Given a branch and a bad connection, the client would fall back on an old copy in its cache.
+            revision = commit or hub.HfApi().model_info(repo).sha
+            return read_text(Path(hub.hf_hub_download(repo, CARD, revision=revision)))
+        except (
+            errors.RemoteEntryNotFoundError,
+            errors.RepositoryNotFoundError,
+            errors.RevisionNotFoundError,
+        ):
+            return ""
+
+    return retried(download, f"reading the card of {repo}", waits=waits)
+
+
+def parity_plot(report: Report) -> bytes | None:
+    """A PNG of the error by layer and the KL by kind of text. The same report gives the same bytes."""
+    from matplotlib.figure import Figure
+
+    errors = [
+        (layer.layer, 100 * layer.accumulated) for layer in report.layers if layer.accumulated is not None
+    ]
+    kinds = report.loss.by_kind if report.loss else []
+    if not errors and not kinds:
+        return None
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    panels = list(figure.subplots(1, bool(errors) + bool(kinds), squeeze=False)[0])
+    if errors:
+        panels[0].plot(*zip(*errors, strict=True), color=_COLOUR, marker=".")
+        panels[0].set(xlabel="Layer", ylabel="Error of the output (%)", ylim=(0, None))
+        panels[0].locator_params("x", integer=True)
+    if kinds:
+        panels[-1].barh(range(len(kinds)), [kind.kl for kind in kinds], color=_COLOUR)
+        panels[-1].set_yticks(range(len(kinds)), [kind.name for kind in kinds], parse_math=False)
+        panels[-1].set(xlabel="KL from PyTorch (nats a token)")
+        panels[-1].invert_yaxis()
+        panels[-1].locator_params("x", nbins=5)
+    for panel in panels:
+        panel.spines[["top", "right"]].set_visible(False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=150, metadata={"Software": None})
+    return png.getvalue()
+
 
 # Jinja's own escaping is for HTML. Here every value is escaped for Markdown, unless it is marked as such.
 _TEMPLATES = jinja2.Environment(
@@ -57,7 +215,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
     config, report = facts.checkpoint.config, facts.contents.report
     try:
         family = family_for(config)
-        runtime, differences = family.runtime, family.stock_differences(config)
+        runtime, differences = family.runtime, list(map(str, family.deviations(config)))
     except InputError:
         runtime, differences = "mlx-lm", []
     section = _TEMPLATES.get_template("card.md.jinja").render(

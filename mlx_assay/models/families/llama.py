@@ -1,12 +1,14 @@
 """Llama and Mistral."""
 
+from collections.abc import Iterator
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.decoder import Args, CausalLM, Layer, SelfAttention, gated
-from mlx_assay.models.decoder_config import spelled_out, stock_differences
-from mlx_assay.models.family import Family
+from mlx_assay.models.decoder_config import decoder_deviations, spelled_out
+from mlx_assay.models.family import Deviation, Family
 
 _DEFAULTS = {
     "llama": {"max_position_embeddings": 2048},
@@ -55,10 +57,10 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     return spelled_out(checkpoint, {"rope_theta": 10000.0, "rms_norm_eps": 1e-6, **defaults})
 
 
-def differences(config: Config) -> list[str]:
+def deviations(config: Config) -> Iterator[Deviation]:
     # mlx-lm takes a window only from layer_types, and fails on a list with no full layer.
     all_slide = config["model_type"] == "mistral" and not config.get("layer_types")
-    return stock_differences(config, reads_window=not all_slide)
+    return decoder_deviations(config, reads_window=not all_slide)
 
 
-FAMILY = Family(("llama", "mistral"), build, translate_config, stock_differences=differences)
+FAMILY = Family(("llama", "mistral"), build, translate_config, stock_differences=deviations)

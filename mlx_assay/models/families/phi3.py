@@ -5,7 +5,7 @@ import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.decoder import Args, CausalLM, Layer, SelfAttention, gated
-from mlx_assay.models.decoder_config import spelled_out, stock_differences
+from mlx_assay.models.decoder_config import decoder_deviations, spelled_out
 from mlx_assay.models.family import Family
 
 _DEFAULTS = {
@@ -50,4 +50,4 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     return spelled_out(checkpoint, _DEFAULTS)
 
 
-FAMILY = Family(("phi3",), Phi3, translate_config, stock_differences=stock_differences)
+FAMILY = Family(("phi3",), Phi3, translate_config, stock_differences=decoder_deviations)

@@ -1,7 +1,7 @@
 """Phi-3-Vision and Phi-3.5-Vision: Phi-3, with image tokens from a CLIP tower run over tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -11,10 +11,10 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import CONTEXT_LIMIT
 from mlx_assay.errors import InputError
-from mlx_assay.models.decoder_config import stock_differences
+from mlx_assay.models.decoder_config import decoder_deviations
 from mlx_assay.models.families import phi3
 from mlx_assay.models.families.clip import VisionTower, sanitize_tower
-from mlx_assay.models.family import Family
+from mlx_assay.models.family import Deviation, Family
 from mlx_assay.models.rope import rope_settings
 
 _VISION = "model.vision_embed_tokens."
@@ -167,22 +167,20 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     return config | {"vision_config": {"model_type": "phi3_v"} | _measured_tower(checkpoint)}
 
 
-def differences(config: Config) -> list[str]:
-    found = [
-        "prepares images differently, and puts their tiles in the wrong order if two or more are in a row"
-    ]
+def deviations(config: Config) -> Iterator[Deviation]:
+    words = "prepares images differently, and puts their tiles in the wrong order if two or more are in a row"
+    yield Deviation("image-tiles", "mlx-vlm", words)
     if _tower(config) != _VIT_L_14_336:
-        found.append("opens Phi-3-Vision only with a ViT-L/14 tower, and this one differs")
+        words = "opens Phi-3-Vision only with a ViT-L/14 tower, and this one differs"
+        yield Deviation("tower-size", "mlx-vlm", words)
     rope = rope_settings(config)
     if rope["type"] == "longrope":
         if rope["short_factor"] != rope["long_factor"] and CONTEXT_LIMIT not in config:
-            limit = rope["original_max_position_embeddings"]
-            found.append(
-                f"keeps its cache when a sequence grows past {limit:,} tokens, where LongRoPE changes it"
-            )
-        # Unlike mlx-lm, it does take the short factors for a short sequence.
+            words = "keeps its cache, which LongRoPE's long factors make stale, when a sequence grows"
+            yield Deviation("longrope-cache", "mlx-vlm", words, rope["original_max_position_embeddings"])
+        # Unlike mlx-lm, mlx-vlm does take the short factors for a short sequence.
         config = config | {"rope_scaling": rope | {"short_factor": rope["long_factor"]}}
-    return [f"mlx-vlm {difference}" for difference in found] + stock_differences(config, "mlx-vlm")
+    yield from decoder_deviations(config, "mlx-vlm")
 
 
 def reference(checkpoint: Checkpoint) -> Any:
@@ -217,6 +215,6 @@ FAMILY = Family(
     translate_config,
     reference=reference,
     runtime="mlx-vlm",
-    stock_differences=differences,
+    stock_differences=deviations,
     image_inputs=image_inputs,
 )

@@ -9,7 +9,7 @@ from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.attention import Mask
 from mlx_assay.models.decoder import Args, CausalLM, gated
-from mlx_assay.models.decoder_config import spelled_out, stock_differences
+from mlx_assay.models.decoder_config import decoder_deviations, spelled_out
 from mlx_assay.models.families.llama import Attention
 from mlx_assay.models.family import Family
 
@@ -134,5 +134,5 @@ def reference(checkpoint: Checkpoint) -> Any:
 
 
 FAMILY = Family(
-    ("phimoe",), PhiMoE, translate_config, reference=reference, stock_differences=stock_differences
+    ("phimoe",), PhiMoE, translate_config, reference=reference, stock_differences=decoder_deviations
 )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.models.family import SMALL_ERROR, Deviation
 from mlx_assay.upstream.mlx_lm_definitions import keys_used
 from mlx_assay.upstream.source_text import transformers_defaults
 
@@ -20,25 +21,25 @@ _THETA_KEYS = {"attn_config", "rope_theta", "rope_parameters", "rotary_emb_base"
 _PARTIAL_KEYS = {"partial_rotary_factor", "rope_parameters", "rotary_dim", "rotary_pct"}
 
 
-def differences(config: Config) -> list[str]:
+def differences(config: Config) -> list[Deviation]:
     """Some show only in long texts, which a comparison may never reach."""
-    return [f"mlx-lm {difference}" for difference in _found(config)]
+    return [d if isinstance(d, Deviation) else Deviation("other", "mlx-lm", d) for d in _found(config)]
 
 
-def _found(config: Config) -> Iterator[str]:
+def _found(config: Config) -> Iterator[Deviation | str]:
     if "text_config" in config:
         return
     model_type, used = config["model_type"], keys_used(config)
     defaults = transformers_defaults(model_type)
     if model_type in _ALWAYS:
         yield _ALWAYS[model_type]
-    yield from _small_ones(defaults | config)
+    yield from (Deviation("rounding", "mlx-lm", w, 0, SMALL_ERROR) for w in _small_ones(defaults | config))
     if "rope_parameters" in defaults and not used & _THETA_KEYS and config.get("rope_theta", 1e4) != 1e4:
         yield "ignores rope_theta, and takes 10,000"
     # This one takes a window only from layer_types.
     reads_window = used & _WINDOW_KEYS and (model_type != "ministral3" or config.get("layer_types"))
     if "sliding_window" in defaults and not reads_window and (window := _window(defaults | config)):
-        yield f"ignores this model's sliding window past {window:,} tokens"
+        yield Deviation("sliding-window", "mlx-lm", "ignores this model's sliding window", window)
     if isinstance(scaling := config.get("rope_scaling"), dict) and "rope_parameters" in defaults:
         kind = scaling.get("rope_type") or scaling.get("type") or "default"
         if kind != "default" and not (used & _SCALING_KEYS and kind == _ONLY_SCALING.get(model_type, kind)):
@@ -66,15 +67,15 @@ def _small_ones(config: Config) -> Iterator[str]:
             config.get("activation_function"),
         )
         if is_tanh != _OWN_GELU[model_type]:
-            yield f"runs GELU's {'exact' if is_tanh else 'tanh'} form in place of the other (a small error)"
+            yield f"runs GELU's {'exact' if is_tanh else 'tanh'} form in place of the other"
     if model_type == "nanochat" and config.get("rms_norm_eps", 1e-5) != 1e-5:
-        yield "ignores rms_norm_eps, and takes 1e-5 (a small error)"
+        yield "ignores rms_norm_eps, and takes 1e-5"
     if (
         model_type in ("gemma3_text", "recurrent_gemma")
         and type(hidden) is int
         and math.isqrt(hidden) ** 2 != hidden
     ):
-        yield "rounds the embedding's scale differently from PyTorch in float32 (a small error)"
+        yield "rounds the embedding's scale differently from PyTorch in float32"
 
 
 def _window(config: Config) -> int | None:

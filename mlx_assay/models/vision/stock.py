@@ -12,14 +12,18 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import Family, Role, role_by_name
+from mlx_assay.models.family import SMALL_ERROR, Deviation, Family, Role, role_by_name
 from mlx_assay.upstream.source_text import assigned_literals, package_folder
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
 _DIFFERENCES = {
     "llava_next": ["mlx-vlm lays out this model's image tokens differently from PyTorch"],
-    "gemma3": ["mlx-vlm rounds the embedding's scale to bfloat16 (a small error)"],
-    "qwen3_vl_moe": ["mlx-vlm swaps GELU's exact and tanh forms in the tower (a small error)"],
+    "gemma3": [
+        Deviation("embedding-scale", "mlx-vlm", "rounds the embedding's scale to bfloat16", 0, SMALL_ERROR)
+    ],
+    "qwen3_vl_moe": [
+        Deviation("gelu-form", "mlx-vlm", "swaps GELU's exact and tanh forms in the tower", 0, SMALL_ERROR)
+    ],
 }
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
 

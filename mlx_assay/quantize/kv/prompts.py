@@ -174,7 +174,7 @@ def _written(output: Path, file: PromptFile) -> Saved:
 
 
 def _warn_of_differences(checkpoint: Checkpoint) -> None:
-    for difference in family_for(checkpoint.config).stock_differences(checkpoint.config):
+    for difference in family_for(checkpoint.config).deviations(checkpoint.config):
         notice(f"Warning: {difference}. Its caches and ours can differ for that reason.")
 
 

@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.models.family import Deviation
 from mlx_assay.models.registry import own_families
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.verify.context import RUN_ERRORS, Build, ModelPair, ProbeSet
 from mlx_assay.verify.diagnose.config import config_cause, differing_keys
 from mlx_assay.verify.diagnose.layers import locate
-from mlx_assay.verify.expected import Expected, Recording
 from mlx_assay.verify.finding import UNEXPLAINED, Fault
+from mlx_assay.verify.harness.expected import Expected, Recording
+from mlx_assay.verify.harness.streamed import Outputs
+from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, is_recurrent
 from mlx_assay.verify.report.schema import Check
-from mlx_assay.verify.runner import Outputs
-from mlx_assay.verify.tolerance import RECURRENT_SLACK, Gap, gap, is_recurrent
 
-# As multiples of the tolerance.
-_FAINT, _LIKE_BFLOAT16 = 0.1, 200
+# As a multiple of the tolerance.
+_FAINT = 0.1
 
 
 def check_arithmetic(subject: ModelPair, trial: ProbeSet, gaps: dict[Probe, Gap]) -> list[Check | Fault]:
@@ -112,23 +113,23 @@ class Departure:
             return location.forced
         cause = "MLX's definition departs from PyTorch's here, with the source's own weights and config"
         if known := self.known_differences:
-            return Fault(location.module, "definition", f"{cause}: {'; '.join(known)}.")
+            return Fault(location.module, "definition", f"{cause}: {'; '.join(map(str, known))}.")
         return Fault(location.module, "unknown", f"{cause}. {UNEXPLAINED}")
 
     @property
-    def known_differences(self) -> list[str]:
+    def known_differences(self) -> list[Deviation]:
         config = self.subject.source.config
         return (
             []
             if config["model_type"] in own_families()
-            else self.subject.source.family.stock_differences(config)
+            else self.subject.source.family.deviations(config)
         )
 
     @property
     def is_slight(self) -> bool:
         """Whether a small and known difference between the two definitions covers it."""
-        if any(sentence.endswith("(a small error)") for sentence in self.known_differences):
-            return self.gap.excess <= _LIKE_BFLOAT16
+        if bounds := [known.tolerance for known in self.known_differences if known.tolerance is not None]:
+            return self.gap.excess <= max(bounds)
         return is_recurrent(self.subject.source.config) and self.gap.excess <= RECURRENT_SLACK
 
     def _outputs(self, config: Config) -> Outputs:

@@ -10,11 +10,11 @@ from mlx_assay.tasks.probes import Probe
 from mlx_assay.verify.checks.function import Departure
 from mlx_assay.verify.context import BUILD_ERRORS, ModelPair
 from mlx_assay.verify.diagnose.config import config_cause, differing_keys
-from mlx_assay.verify.expected import Expected
 from mlx_assay.verify.finding import Fault
+from mlx_assay.verify.harness.expected import Expected
+from mlx_assay.verify.harness.streamed import Layout, Outputs
+from mlx_assay.verify.harness.tolerance import gap
 from mlx_assay.verify.report.schema import Check
-from mlx_assay.verify.runner import Layout, Outputs
-from mlx_assay.verify.tolerance import gap
 
 _NAME = "stock runtime"
 # mlx-vlm is run as users run it, with every weight in memory.
@@ -27,7 +27,7 @@ def check_stock(
     """A departure is a fault only if the source's config would mend it. `ours` holds the folder's results."""
     config = subject.folder.config
     family = family_for(config)
-    known = family.stock_differences(config)
+    known = list(map(str, family.deviations(config)))
     if keys := [key for key in ("model_file", "quantize_activations") if config.get(key)]:
         known = [*known, f"mlx-lm obeys this config's {keys[0]}, which was not verified"]
     if family.runtime == "mlx-vlm":

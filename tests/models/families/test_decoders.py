@@ -104,7 +104,7 @@ def test_stock_opens_every_output_and_differs_only_where_we_say(made, name, tmp_
     source, folder = made(name)
     config = json.loads((folder / "config.json").read_text())
     worst = max(error(tiny.stock_logits(folder, IDS[:, :n]), expected_logits(source, n)) for n in (8, 48))
-    differences = family_for(config).stock_differences(config)
+    differences = list(map(str, family_for(config).deviations(config)))
     assert (worst < 1e-4, not differences) == (name in STOCK_IS_EXACT,) * 2
 
     convert(source, tmp_path / "q4", bits=4)
@@ -147,7 +147,7 @@ def test_a_capped_context_makes_stock_exact(tmp_path, model_type):
     (folder / "config.json").write_text(json.dumps(config))
     expected = expected_logits(source, phi.LIMIT)
     assert config["context_limit"] == phi.LIMIT
-    assert family_for(config).stock_differences(config) == []
+    assert family_for(config).deviations(config) == []
     assert error(tiny.stock_logits(folder, IDS[:, : phi.LIMIT]), expected) < 1e-4
     assert error(load_model(folder)(mx.array(IDS[:, : phi.LIMIT])), expected) < 1e-4
 

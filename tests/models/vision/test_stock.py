@@ -113,7 +113,7 @@ def test_qwens_positions_follow_a_restored_cache_and_a_padded_row(converted):
 def test_mlx_vlm_does_misplace_llava_nexts_tokens(converted):
     _, folder = converted("llava_next")
     config = open_checkpoint(folder).config
-    assert family_for(config).stock_differences(config)
+    assert family_for(config).deviations(config)
     with pytest.raises(InputError, match=r"mlx-vlm makes \d+ tokens"):
         stock.stock_logits(folder, inputs_for(folder))
 
