@@ -129,7 +129,10 @@ def write_array(path: Path, array: "np.ndarray") -> None:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool, shared: bool = False) -> Iterator[None]:
-    """The lock is on the folder itself, so it leaves no file behind, and ends with its process.
+    """Lock a folder until the block or the process ends.
+
+    The lock is on the folder itself. `filelock` needs a lock file, which the holder could not remove along
+    with the folder without letting a second process in.
 
     Raises BlockingIOError if another process holds it, and FileNotFoundError if that one removed the folder.
     """

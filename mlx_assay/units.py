@@ -14,7 +14,10 @@ def format_bytes(count: float) -> str:
 
 
 def parse_size(size: int | str) -> int:
-    """`2GB`, `2 gb` and `2G` are 2·10⁹ bytes, as on the Hub; `2GiB` is 2³¹."""
+    """`2GB`, `2 gb` and `2G` are 2·10⁹ bytes, as on the Hub; `2GiB` is 2³¹.
+
+    `pydantic.ByteSize` is not used, because it reads `1,5GB` as one byte.
+    """
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?|\.\d+)\s*(?:([kmgt])(i)?)?b?", str(size).strip().lower())
     if match:
         number, prefix, binary = match.groups()

@@ -10,9 +10,10 @@ import mlx.core as mx
 import mlx_lm
 from mlx_lm.utils import load_model
 
-from mlx_assay.adapters.merge import merge_adapter
 from mlx_assay.checkpoint.text import read_json
-from mlx_assay.convert.adapter_kept import UpdateLost
+from mlx_assay.convert.merging import UpdateLost
+from mlx_assay.convert.options import Options
+from mlx_assay.workflow import FolderSpec, make_folder
 
 
 def stock_weights(folder: Path, modules: list[str]) -> list[mx.array]:
@@ -58,13 +59,16 @@ def main(quantized: str, floats: str, adapter: str, scratch: str) -> None:
         print(f"{model} {options}", flush=True)
         output = Path(scratch, str(index))
         try:
-            merged = merge_adapter(model, adapter, output, revision=None, verifies=False, **options)
+            merged = make_folder(
+                model, output, FolderSpec(Options(adapter=adapter, **options), verifies=False)
+            )
         except UpdateLost as lost:
             print(f"  Fails: {lost.share:.1%} of the update would be kept")
             continue
         kept = share_kept(Path(model), output, Path(adapter))
         print(
-            f"  {kept:.1%} is kept ({merged.update_kept:.1%} by the sample), in {merged.bytes / 1e6:.0f} MB"
+            f"  {kept:.1%} is kept ({merged.update_kept:.1%} by the sample), "
+            f"in {merged.tensor_bytes / 1e6:.0f} MB"
         )
         if not options:
             text = mlx_lm.generate(*mlx_lm.load(output), "Paris is", max_tokens=2)

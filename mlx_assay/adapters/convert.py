@@ -37,7 +37,7 @@ def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
     try:
         return open_checkpoint(adapter.base)
     except InputError as error:
-        raise InputError(f"{error} It is the adapter's base model: give a copy of it with --base.") from None
+        raise InputError(f"{error} It is the adapter's base model: give a copy of it with --base.") from error
 
 
 def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:

@@ -112,7 +112,7 @@ class Encoder(NamedTuple):
             prompt = encode(messages[:-1], add_generation_prompt=True) if self.mask_prompt else []
             return self._masked(encode(messages), prompt, where)
         except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{where} does not fit the model's chat template: {error}") from None
+            raise InputError(f"{where} does not fit the model's chat template: {error}") from error
 
     def _masked(self, ids: list[int], prompt: list[int], where: str) -> Example:
         # The prompt's last token may have joined the reply's first, so only the shared start is masked.

@@ -1,4 +1,4 @@
-"""Hold our merge of an adapter against PEFT's own forward pass, with one block in memory at a time."""
+"""Check our merge of an adapter against PEFT's own forward pass. One block is in memory at a time."""
 
 import tempfile
 import warnings
@@ -14,17 +14,45 @@ from mlx_assay.adapters.peft_layout import write_peft
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, with_adapter
 from mlx_assay.checkpoint.lora.files import PEFT_WEIGHTS
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
-from mlx_assay.errors import InputError
-from mlx_assay.log import notice
+from mlx_assay.convert.job import Job
+from mlx_assay.convert.sources import float_source, merged_adapters
+from mlx_assay.errors import CheckFailed, InputError
+from mlx_assay.log import logger, notice
 from mlx_assay.reference.model import open_reference
 
 _PROBE = "The ferry leaves at 7:45, unless fog closes the harbour.\ndef area(r):\n    return 3.14 * r ** 2"
 _FLOAT32 = np.dtype("float32")
+# Summing in another order moves a real model's float32 logits by about 1e-4.
+_MAX_ERROR = 2e-3
 
 
-def error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code: bool) -> float | None:
+def check_merge(job: Job, files: Source) -> float | None:
+    """The largest difference from PEFT's logits over the job's adapters, before any rounding.
+
+    It raises CheckFailed if that is too large, and returns None if no adapter could be compared.
+    """
+    if job.family.runtime is None or not job.checkpoint.has_tokenizer:
+        notice("Note: the merge is not compared with PEFT, which takes a text model and its tokenizer.")
+        return None
+    exact = replace(job.options, dtype="float32")
+    base, errors = float_source(files, None, exact, merges=False), []
+    for adapter in merged_adapters(files, exact):
+        error = _error_against_peft(base, adapter, trust_remote_code=exact.trust_remote_code)
+        if error is not None:
+            if not error <= _MAX_ERROR:
+                raise CheckFailed(
+                    f"The merge's logits are {error:.2g} from PEFT's, so nothing was written. "
+                    "Merge the adapter in PEFT, and convert the result."
+                )
+            errors.append(error)
+        base = with_adapter(base, adapter, _FLOAT32)
+    return max(errors, default=None)
+
+
+def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code: bool) -> float | None:
     """The largest difference between float32 logits, or None if PEFT cannot load the adapter."""
     merged = with_adapter(base, adapter, _FLOAT32)
     ids = torch.tensor([load_tokenizer(merged.folder(), trust_remote_code=trust_remote_code).encode(_PROBE)])
@@ -40,6 +68,7 @@ def error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code:
             # This raises if PEFT left one of its own tensors unfilled.
             adapted.to(unmerged.device, torch.float32).eval()
         except (InputError, ValueError, TypeError, RuntimeError) as error:
+            logger.debug("The traceback:", exc_info=True)
             reason = str(error).partition("\n")[0].removesuffix(MERGE_INSTEAD).strip()
             notice(f"Note: PEFT cannot load this adapter, so the merge is not compared with it. {reason}")
             return None

@@ -1,4 +1,4 @@
-"""Train a LoRA adapter on mlx-lm's layers and loss.
+"""Train a LoRA adapter (Hu et al., 2021, arXiv:2106.09685) with mlx-lm's layers and loss.
 
 The loop is ours because mlx-lm's saves neither the optimizer nor the place in the data, and so cannot resume.
 """
@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,11 +19,10 @@ from mlx_lm.tuner.trainer import default_loss
 
 from mlx_assay import __version__
 from mlx_assay.adapters.data import Encoder, Example, batch_at, examples_sha256, padded, read_splits
-from mlx_assay.adapters.history import HISTORY, History, read_history
 from mlx_assay.adapters.mlx_layout import mlx_config
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
-from mlx_assay.checkpoint.text import json_sha256, write_json
+from mlx_assay.checkpoint.text import check_format, json_sha256, read_json, write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.write.staging import staged
 from mlx_assay.disk import written_whole
@@ -32,6 +31,10 @@ from mlx_assay.log import notice, progress
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.registry import family_for
+
+HISTORY = "training.json"
+PLOT = "loss.png"
+FORMAT = 1
 
 _VALIDATIONS = 10
 _SECONDS_BETWEEN_CHECKPOINTS = 30
@@ -65,6 +68,42 @@ class TrainingSettings:
     @property
     def scale(self) -> float:
         return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+@dataclass
+class History:
+    """The losses of a run, as stored in `training.json` and drawn in `loss.png`."""
+
+    fingerprint: str
+    """Of the model, the examples and the settings."""
+    training: list[float] = field(default_factory=list)
+    """The loss of each step's batch, in nats a token."""
+    validation: list[tuple[int, float]] = field(default_factory=list)
+    """Steps taken, and the loss on the held-out examples then."""
+
+    def write(self, folder: Path) -> None:
+        from matplotlib.figure import Figure
+
+        write_json(folder / HISTORY, {"format": FORMAT, **asdict(self)})
+        figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(
+            range(1, len(self.training) + 1), self.training, color="0.7", linewidth=1, label="training batch"
+        )
+        axes.plot(*zip(*self.validation, strict=True), marker="o", label="validation")
+        axes.set(xlabel="Step", ylabel="Loss (nats a token)")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+        figure.savefig(folder / PLOT, dpi=150)
+
+
+def read_history(path: Path) -> History | None:
+    values = read_json(path) if path.is_file() else {}
+    check_format(values.get("format"), FORMAT, path)
+    match values:
+        case {"fingerprint": str(fingerprint), "training": list(training), "validation": list(validation)}:
+            return History(fingerprint, training, validation)
+    return None
 
 
 def train_adapter(

@@ -106,7 +106,7 @@ class HubSource:
         return f"{self._commit}/{name}"
 
     def download(self, name: str, local_dir: Path | None = None) -> Path:
-        """Fetch a file into `local_dir`, or else into the cache, and hold it against the Hub's hash."""
+        """Fetch a file into `local_dir`, or else into the cache, and check it against the Hub's hash."""
         if self.files[name] >= _ANNOUNCED_BYTES:
             notice(f"Downloading {name} ({format_bytes(self.files[name])})")
         with self._explained():
@@ -172,30 +172,33 @@ class HubSource:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except errors.GatedRepoError:
+        except errors.GatedRepoError as error:
             raise InputError(
                 f"{self.id} is gated. Accept its terms on the Hub, then run `hf auth login`."
-            ) from None
-        except errors.RevisionNotFoundError:
-            raise InputError(f"{self.id} has no such revision. Check --revision.") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise InputError(f"{self.id} has no such revision. Check --revision.") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise InputError(
                 f"{self.id} is neither a folder nor a Hub repo that you can read. "
                 "Check the spelling, or run `hf auth login` if it is private."
-            ) from None
+            ) from error
         except errors.HfHubHTTPError as error:
             raise InputError(
                 f"The Hub answered {error.response.status_code} for {self.id}. "
                 "Check the spelling and your access, or try again later."
-            ) from None
-        except (*_UNREACHABLE, errors.RevisionResolutionError):
+            ) from error
+        except (*_UNREACHABLE, errors.RevisionResolutionError) as error:
             raise InputError(
                 f"Cannot reach the Hub for {self.id}. Check the network and HF_HUB_OFFLINE, or give a folder."
-            ) from None
+            ) from error
 
 
 class StreamedSource(HubSource):
-    """It reads a file that is in the user's cache from there, and never deletes one."""
+    """A Hub repo that keeps only `FILES_KEPT` weight files on disk, in a scratch folder.
+
+    A file that is already in the user's cache is read from there, and is never deleted.
+    """
 
     def __init__(self, repo: str, revision: str | None, scratch: Path) -> None:
         super().__init__(repo, revision)
@@ -222,4 +225,4 @@ class StreamedSource(HubSource):
         try:
             return self.download(name, self._scratch)
         except InputError as error:
-            raise DownloadFailed(error) from None
+            raise DownloadFailed(error) from error

@@ -1,4 +1,4 @@
-"""From a name that a user typed to a folder or a Hub repo."""
+"""Open the folder or Hub repo that a user named. The Hub client is imported only for a Hub repo."""
 
 import os
 import re
@@ -9,9 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from huggingface_hub import constants
-
-from mlx_assay.checkpoint.hub import HubSource, StreamedSource
 from mlx_assay.checkpoint.source import FolderSource, Source
 from mlx_assay.disk import locked, user_path
 from mlx_assay.errors import InputError
@@ -22,11 +19,13 @@ _HUB_PAGE = rf"(?P<id>{_HUB_ID})(?:/(?:tree|blob|resolve|commit)/(?P<revision>re
 
 @contextmanager
 def streamed_source(source: str | Path, revision: str | None) -> Iterator[Source]:
-    """A source to give to `open_checkpoint`. A local folder has nothing to fetch, and is opened as usual."""
+    """Open a Hub repo so that its weight files are not kept on disk. A local folder is opened as usual."""
     opened = open_source(source, revision)
-    if not isinstance(opened, HubSource):
+    if isinstance(opened, FolderSource):
         yield opened
         return
+    from mlx_assay.checkpoint.hub import StreamedSource
+
     with _scratch_folder() as scratch:
         yield StreamedSource(opened.id, opened.revision, scratch)
 
@@ -34,6 +33,8 @@ def streamed_source(source: str | Path, revision: str | None) -> Iterator[Source
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
     """A folder that is locked while in use, so that the next run can delete what a killed one left."""
+    from huggingface_hub import constants
+
     root = Path(constants.HF_ASSETS_CACHE) / "mlx-assay" / "streamed"
     root.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -59,7 +60,7 @@ def open_source(source: str | Path, revision: str | None = None) -> Source:
         raise InputError(f"{source} is a GGUF file. Convert the Hugging Face model that it was made from.")
     if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{source} is a file. Give the folder that holds config.json and the weights.")
-    named = None if isinstance(source, Path) else _parse_hub_name(source.strip())
+    named = None if isinstance(source, Path) else parse_hub_name(source.strip())
     if named is None:
         raise InputError(
             f"{source} is neither a folder nor a Hub id such as microsoft/Phi-3.5-mini-instruct."
@@ -69,8 +70,12 @@ def open_source(source: str | Path, revision: str | None = None) -> Source:
     return HubSource(named[0], revision or named[1])
 
 
-def _parse_hub_name(text: str) -> tuple[str, str | None] | None:
-    """The id and the revision. An address only names a repo: requests go to the configured endpoint."""
+def parse_hub_name(text: str) -> tuple[str, str | None] | None:
+    """The repo id and revision in an id or a page's address. Requests still go to the configured endpoint.
+
+    The Hub client's `parse_hf_uri` refuses addresses that people paste: with `www.`, of a commit's page,
+    and of a repo with no owner.
+    """
     if page := re.fullmatch(
         rf"(?i:(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://){_HUB_PAGE}/?(?:[?#].*)?", text
     ):

@@ -28,10 +28,10 @@ def read_text(path: Path) -> str:
             size = path.stat().st_size or MAX_TEXT_BYTES
             if size <= MAX_TEXT_BYTES and len(text := file.read(size + 1)) <= MAX_TEXT_BYTES:
                 return text
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     raise InputError(f"{path} is past the limit of 100 MB. Check that it is the right file.")
 
 
@@ -43,10 +43,10 @@ def parse_object(text: str, name: str, advice: str = "Mend it or download it aga
     too_deep = InputError(f"{name} is nested past the limit of {MAX_JSON_DEPTH} levels. {advice}")
     try:
         value = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
+    except RecursionError as error:
+        raise too_deep from error
     except ValueError as error:
-        raise InputError(f"{name} is not valid JSON ({error}). {advice}") from None
+        raise InputError(f"{name} is not valid JSON ({error}). {advice}") from error
     if not isinstance(value, dict):
         raise InputError(f"{name} must hold a JSON object. {advice}")
     level: list[Any] = [value]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.errors import InputError
@@ -15,6 +15,9 @@ _STRINGS_TO_PARTS = (
     "{% endfor %}{% set messages = chat.turns %}\n"
 )
 _WORDS = "a plain message"
+
+GENERATION_CONFIG = "generation_config.json"
+EOS_KEY = "eos_token_id"
 
 
 def adopt_processor_template(tokenizer: Any, folder: Path) -> None:
@@ -59,7 +62,7 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the tokenizer in {folder}: {cause} Copy in the source's files."
-        ) from None
+        ) from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer. Copy in the source's tokenizer files.")
     if {"vision_config", "img_processor"} & config.keys():
@@ -77,3 +80,35 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
     if str(config.get("model_type")).startswith("phi"):
         ids.add(tokenizer.get_added_vocab().get("<|end|>"))
     return frozenset(token for token in ids if isinstance(token, int))
+
+
+def with_stop_ids(config: Config, checkpoint: Checkpoint) -> Config:
+    """Some runtimes read only the config, so it gets the generation config's ids too."""
+    own = eos_ids(config)
+    every = list(
+        dict.fromkeys(own + eos_ids(config.get("text_config")) + eos_ids(checkpoint.json(GENERATION_CONFIG)))
+    )
+    return config if every == own else config | {EOS_KEY: every if len(every) > 1 else every[0]}
+
+
+def hidden_stop_ids(checkpoint: Checkpoint) -> list[int]:
+    """The config's ids that mlx-lm would miss: it takes the generation config's, and the tokenizer's."""
+    named, config = eos_ids(checkpoint.json(GENERATION_CONFIG)), checkpoint.config
+    hidden = [token for token in eos_ids(config) or eos_ids(config.get("text_config")) if token not in named]
+    if not (named and hidden):
+        return []
+    settings = checkpoint.json("tokenizer_config.json")
+    text = settings.get("eos_token")
+    text = text.get("content") if isinstance(text, dict) else text
+    added = checkpoint.json("tokenizer.json").get("added_tokens")
+    tokens = [token for token in added if isinstance(token, dict)] if isinstance(added, list) else []
+    return [
+        token
+        for token in hidden
+        if not any((entry.get("id"), entry.get("content")) == (token, text) for entry in tokens)
+    ]
+
+
+def eos_ids(section: Any) -> list[int]:
+    named = section.get(EOS_KEY) if isinstance(section, dict) else None
+    return [token for token in (named if isinstance(named, list) else [named]) if type(token) is int]

@@ -1,3 +1,5 @@
+"""`mlx-assay adapter convert`, `merge` and `train`."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ Examples:
   mlx-assay adapter merge HuggingFaceTB/SmolLM2-135M-Instruct ./peft-adapter --bits 4 -o merged
   mlx-assay adapter merge out my-adapter --dequantize -o merged
 
-`mlx-assay convert MODEL --adapter ADAPTER` merges too, and has every way to choose widths."""
+`mlx-assay convert MODEL --adapter ADAPTER` makes the same checks, and has more ways to choose widths."""
 
 TRAIN_EXAMPLES = """\b
 Examples:
@@ -78,24 +80,40 @@ def convert(adapter: str, output: Path, base: str | None, layout: str | None, as
 @click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
 @click.option("--no-verify", is_flag=True, help="Do not compare the result with PEFT and PyTorch.")
 @json_option
-def merge(model: str, adapter: str, output: Path, no_verify: bool, as_json: bool, **options: Any) -> None:
+def merge(
+    model: str, output: Path, revision: str | None, no_verify: bool, as_json: bool, **options: Any
+) -> None:
     """Fold a PEFT or mlx-lm adapter into a float or quantized model, and verify the MLX folder."""
-    from mlx_assay.adapters.merge import merge_adapter
     from mlx_assay.cli.verify import print_report
+    from mlx_assay.convert.options import Options
+    from mlx_assay.workflow import FolderSpec, make_folder
 
-    merged = merge_adapter(model, adapter, output, verifies=not no_verify, **options)
+    made = make_folder(
+        model, output, FolderSpec(Options(**options), verifies=not no_verify), revision=revision
+    )
+    if made is None:
+        return
+    folder, report = made.conversion.folder, made.report
     if as_json:
-        print_json(vars(merged) | {"report": merged.report and merged.report.model_dump(mode="json")})
+        print_json(
+            {
+                "folder": folder,
+                "update_kept": made.update_kept,
+                "bytes": made.tensor_bytes,
+                "peft_error": made.peft_error,
+                "report": report and report.model_dump(mode="json"),
+            }
+        )
     else:
-        print_text(f"{merged.folder}: merged, {format_bytes(merged.bytes)}")
-        if merged.update_kept is not None:
-            print_text(f"It keeps {merged.update_kept:.0%} of the adapter's update")
-        if merged.peft_error is not None:
-            print_text(f"The merge's logits are within {merged.peft_error:.1e} of PEFT's")
-        if merged.report:
-            print_report(merged.report)
-    if merged.report and not merged.report.passed:
-        raise CheckFailed(f"{merged.folder} did not pass. Its parity.html has the details.")
+        print_text(f"{folder}: merged, {format_bytes(made.tensor_bytes)}")
+        if made.update_kept is not None:
+            print_text(f"It keeps {made.update_kept:.0%} of the adapter's update")
+        if made.peft_error is not None:
+            print_text(f"The merge's logits are within {made.peft_error:.1e} of PEFT's")
+        if report:
+            print_report(report)
+    if report and not report.passed:
+        raise CheckFailed(f"{folder} did not pass. Its parity.html has the details.")
 
 
 @command.command("train", epilog=TRAIN_EXAMPLES)

@@ -1,17 +1,14 @@
+"""`mlx-assay convert`."""
+
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from mlx_assay.cli.conversion_flags import conversion_flags, source_and_options
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.cli.verify import print_report
-from mlx_assay.errors import InputError
 from mlx_assay.units import format_bytes
-
-if TYPE_CHECKING:
-    from mlx_assay.verify import Report
 
 EXAMPLES = """\b
 Examples:
@@ -24,7 +21,9 @@ Examples:
 @click.option("-o", "--output", "--mlx-path", "output", default="mlx_model", metavar="DIR", show_default=True)
 @conversion_flags
 @click.option("--stream", is_flag=True, help="Fetch a Hub source one file at a time, and keep none.")
-@click.option("--no-verify", is_flag=True, help="Do not compare the result with PyTorch.")
+@click.option(
+    "--no-verify", is_flag=True, help="Do not compare the result with PyTorch, or a merge with PEFT."
+)
 @click.option("--upload-repo", metavar="REPO", help="Publish the folder there, if it passes.")
 @json_option
 def command(
@@ -38,45 +37,27 @@ def command(
 ) -> None:
     """Write an MLX folder from a Hub id or a folder, and verify it."""
     source, options = source_and_options(**flags)
-    if upload_repo is not None:
-        from mlx_assay.publish.access import check_access
+    from mlx_assay.convert.options import Options
+    from mlx_assay.workflow import Destination, FolderSpec, make_folder
 
-        if no_verify:
-            raise InputError("Only a verified folder is uploaded. Leave out --no-verify or --upload-repo.")
-        check_access(upload_repo)
-    from mlx_assay.convert.api import convert
-    from mlx_assay.distributed.ranks import this_rank
-
-    result = convert(source, output, revision=revision, stream=stream, **options)
-    if not this_rank().leads:
+    made = make_folder(
+        source,
+        output,
+        FolderSpec(Options(**options), verifies=not no_verify),
+        revision=revision,
+        stream=stream,
+        destination=None if upload_repo is None else Destination(upload_repo),
+        on_report=(lambda _: None) if as_json else print_report,
+    )
+    if made is None:
         return
-    report = None if no_verify else _verified(result.folder, stream, options["trust_remote_code"])
-    if report and not as_json:
-        print_report(report)
-    publication = None
-    if upload_repo and report and report.passed:
-        from mlx_assay.publish import publish
-
-        publication = publish(result.folder, upload_repo)
+    result, report = made.conversion, made.report
     if as_json:
-        outcome = {
-            "report": report and report.model_dump(mode="json"),
-            "url": publication and publication.url,
-        }
-        print_json(asdict(result) | outcome)
-    elif publication:
-        print_text(f"Published at {publication.url}")
+        print_json(asdict(result) | {"report": report and report.model_dump(mode="json"), "url": made.url})
+    elif made.url:
+        print_text(f"Published at {made.url}")
     elif not report:
         size = format_bytes(result.bytes)
         print_text(f"{result.folder}: {size}, {result.bits_per_weight:.2f} bits a weight, not verified")
     if report and not report.passed:
         click.get_current_context().exit(1)
-
-
-def _verified(folder: Path, stream: bool, trust_remote_code: bool) -> "Report":
-    from mlx_assay.verify import verify
-
-    try:
-        return verify(folder, stream=stream, trust_remote_code=trust_remote_code)
-    except InputError as error:
-        raise InputError(f"{folder} is written, and not verified. {error}") from None

@@ -1,3 +1,5 @@
+"""`mlx-assay inspect`."""
+
 from typing import Any
 
 import click

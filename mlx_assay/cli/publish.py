@@ -1,3 +1,5 @@
+"""`mlx-assay publish`."""
+
 from dataclasses import asdict
 from typing import Any
 

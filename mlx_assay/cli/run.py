@@ -1,3 +1,5 @@
+"""`mlx-assay run`."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any

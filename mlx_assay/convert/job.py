@@ -1,7 +1,7 @@
-"""A conversion that is planned and checked, and of which nothing is written yet."""
+"""A planned conversion that is not written yet, and the summary of it that `inspect` prints."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,9 @@ import mlx.nn as nn
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import text_section
-from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan, lay_out
-from mlx_assay.convert.planner import make_plan
-from mlx_assay.convert.sources import float_source, map_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.models.family import Family
@@ -48,26 +45,6 @@ class Job:
     def announce_notes(self) -> None:
         for note in self.plan.notes:
             notice(f"Note: {note}")
-
-
-def _keeping_update(job: Job, files: Source, config: Config, changed: frozenset[str]) -> Job:
-    """Widen what would lose an adapter's update. Fails if the options forbid that."""
-    from mlx_assay.convert.adapter_kept import SampledUpdate, cost_note
-
-    exact = replace(job.options, dtype="float32")
-    before, after = (
-        map_checkpoint(float_source(files, None, exact, merges=merges), exact).weights
-        for merges in (False, True)
-    )
-    wanted = {name: weight for name, weight in after.items() if not changed.isdisjoint(weight.sources)}
-    plan = job.plan
-    if not (update := SampledUpdate(plan, before, wanted)):
-        return job
-    if widened := update.widened(plan, job.options):
-        plan = make_plan(job.checkpoint, job.family, config, job.model, job.weights, job.options, widened)
-        plan = replace(plan, notes=(*plan.notes, cost_note(job.plan, plan)))
-    # The checkpoint's own tensors are rounded to its dtype already.
-    return replace(job, weights=job.weights | wanted, plan=plan, update_kept=update.checked_share(plan))
 
 
 def summarize(job: Job) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`--rule` and mlx-lm's mixed presets: widths for some modules."""
+"""The options of a conversion, with `--rule` and mlx-lm's mixed presets, which set some modules' widths."""
 
 import math
 import re

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
-from mlx_assay.convert.companions import hidden_stop_ids, with_stop_ids
+from mlx_assay.checkpoint.tokenizer import hidden_stop_ids, with_stop_ids
 from mlx_assay.convert.options import Options, preset_bits
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.write.encode import keeps_codes

@@ -1,4 +1,4 @@
-"""`conversion.json`: where a folder came from, and what was written into it."""
+"""What a folder records about its making: `conversion.json`, and the `recipe.toml` that makes it again."""
 
 import hashlib
 from dataclasses import asdict, dataclass, fields

@@ -1,4 +1,9 @@
-"""An MLX folder as a source: its quantized weights as floats that are decoded when they are read."""
+"""Prepare a source for planning, in three steps.
+
+1. `dequantized` presents an MLX folder's quantized weights as floats, which are decoded when read.
+2. `float_source` decides which adapters belong in the model, and merges them lazily.
+3. `map_checkpoint` builds the MLX model, and maps the source's tensors onto its parameters.
+"""
 
 import shlex
 from dataclasses import replace
@@ -54,7 +59,7 @@ def dequantized(checkpoint: Checkpoint, dtype: np.dtype | None) -> Checkpoint:
 
 
 def _width(module: str, parts: tuple[LazyTensor, ...], quantization: Config | None) -> Width:
-    """The shapes give bits × group size. Tools list not every module, so the config settles only a doubt."""
+    """Infer a width from the shapes. Configs omit some modules, so the config only breaks a tie."""
     words, scales = parts[:2]
     if scales.dtype == np.uint8:
         widths = [Width(*sizes, mode) for mode, sizes in FLOAT_MODES.items()]
@@ -103,15 +108,10 @@ class SourceModel(NamedTuple):
 def float_source(
     source: str | Path | Source, revision: str | None, options: Options, *, merges: bool = True
 ) -> Checkpoint:
-    """The source as the options make it: floats under its own names, with any adapter if it `merges`."""
+    """The source as float tensors under its own names. Adapters are merged in unless `merges` is false."""
     files = open_source(source, revision) if isinstance(source, str | Path) else source
     dtype = FLOAT_DTYPES[options.dtype] if options.dtype else None
-    is_adapter = ADAPTER_CONFIG in files.files and not (CONFIG in files.files and has_weights(files))
-    if is_adapter and options.adapter == NO_ADAPTER:
-        raise InputError(
-            f"{files.id} holds only an adapter. Leave out --adapter none, or give its base model."
-        )
-    own = read_adapter(files) if is_adapter else None
+    own = _sole_adapter(files, options)
     checkpoint = _as_floats(_base_of(files, own.base) if own else open_checkpoint(files), options)
     if not merges:
         return checkpoint
@@ -127,8 +127,24 @@ def float_source(
     return replace(checkpoint, notes=(*checkpoint.notes, *notes))
 
 
+def merged_adapters(files: Source, options: Options) -> list[Adapter]:
+    """The adapters that `float_source` merges, in order."""
+    return _adapters(files, _sole_adapter(files, options), options)[0]
+
+
+def _sole_adapter(files: Source, options: Options) -> Adapter | None:
+    """The source's adapter, if the source holds no model of its own."""
+    if ADAPTER_CONFIG not in files.files or (CONFIG in files.files and has_weights(files)):
+        return None
+    if options.adapter == NO_ADAPTER:
+        raise InputError(
+            f"{files.id} holds only an adapter. Leave out --adapter none, or give its base model."
+        )
+    return read_adapter(files)
+
+
 def _adapters(files: Source, own: Adapter | None, options: Options) -> tuple[list[Adapter], list[str]]:
-    """Those to merge, in order, and what to say of it. `own` is the source, if that is only an adapter."""
+    """The adapters to merge, in order, and notes for the user. `own` is the result of `_sole_adapter`."""
     if options.adapter == NO_ADAPTER:
         return [], []
     given = [open_adapter(options.adapter)] if options.adapter else []
@@ -175,12 +191,12 @@ def _ambiguous(files: Source, adapter: Adapter) -> InputError:
 
 
 def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:
-    """For a checkpoint as it was opened. No adapter is merged."""
+    """Map a checkpoint exactly as it was opened. No adapter is merged."""
     return map_checkpoint(_as_floats(checkpoint, options), options)
 
 
 def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
-    """For the result of `float_source`."""
+    """Build the MLX model for the result of `float_source`, and find each parameter's source tensors."""
     if "model_file" in checkpoint.config:
         raise InputError(
             "config.json asks for MLX code of its own (model_file), which is never run, even with "
@@ -202,7 +218,7 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:300]
         raise InputError(
             f"config.json does not describe a {model_type} model: {cause}. Mend it or download it again."
-        ) from None
+        ) from error
     weights = map_tensors(
         checkpoint.tensors, model, checkpoint.packed, lenient_sanitize(model, checkpoint.config)
     )
@@ -213,7 +229,7 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
 
 
 def _left_out(checkpoint: Checkpoint, config: Config, weights: dict[str, MappedTensor]) -> list[str]:
-    """A definition may drop tensors without a word."""
+    """A note that names the tensors which the model's `sanitize` silently dropped."""
     used = {source for weight in weights.values() for source in weight.sources}
     dropped = sorted(name for name in checkpoint.tensors.keys() - used if not is_unused(name, config))
     if "lm_head.weight" in dropped:
@@ -228,7 +244,7 @@ def _base_of(adapter: Source, base: str | None) -> Checkpoint:
     try:
         return open_checkpoint(base)
     except InputError as error:
-        raise InputError(f"{error}\nThat is the base model of this adapter. {way_out}") from None
+        raise InputError(f"{error}\nThat is the base model of this adapter. {way_out}") from error
 
 
 def _as_floats(checkpoint: Checkpoint, options: Options) -> Checkpoint:

@@ -9,9 +9,9 @@ from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint, LazyTensor, open_checkpoint
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.text import json_sha256, read_json, write_json
-from mlx_assay.convert.companions import write_companions
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.record import RECORD
+from mlx_assay.convert.write.folder import write_companions
 from mlx_assay.convert.write.shards import write_weight_files
 from mlx_assay.convert.write.staging import Stage, staged
 from mlx_assay.disk import user_path

@@ -48,7 +48,7 @@ class Markdown(str):
 
 
 def as_text(value: object) -> Markdown:
-    """For use within one line."""
+    """Escape untrusted text, for use within one line of Markdown."""
     line = _ACTIVE.sub(r"\\\g<0>", printable(" ".join(str(value).split())))
     return Markdown(html.escape(_LIST_NUMBER.sub(r"\1\\", line), quote=False))
 
@@ -59,6 +59,8 @@ def as_block(text: str, language: str) -> Markdown:
 
 
 class Card(NamedTuple):
+    """YAML metadata and Markdown. The Hub client's `RepoCard` would drop parts of a user's card."""
+
     metadata: dict[str, Any]
     markdown: str
 
@@ -98,7 +100,7 @@ def inherited_metadata(
         text = read_text(source / CARD)
     elif origin and origin.revision:
         try:
-            text = _hub_card(origin.id, origin.revision, waits=0 if may_be_offline else None)
+            text = _hub_card(origin.id, origin.revision, patient=not may_be_offline)
         except InputError:
             if not may_be_offline:
                 raise
@@ -112,7 +114,7 @@ def inherited_metadata(
 
 
 def validate_card(text: str) -> None:
-    """The client asks this too, but only once the repo is made and the weights are uploaded."""
+    """Ask the Hub if it accepts the metadata. Its client asks only after uploading the weights."""
 
     def ask() -> None:
         body = {"content": text, "repoType": "model"}
@@ -136,7 +138,7 @@ def _words(value: Any) -> str | list[str]:
     return " ".join(value.split()) if isinstance(value, str) else ""
 
 
-def _hub_card(repo: str, commit: str | None, *, waits: int | None = None) -> str:
+def _hub_card(repo: str, commit: str | None, *, patient: bool = True) -> str:
     def download() -> str:
         try:
             # Given a branch and a bad connection, the client would fall back on an old copy in its cache.
@@ -149,7 +151,8 @@ def _hub_card(repo: str, commit: str | None, *, waits: int | None = None) -> str
         ):
             return ""
 
-    return retried(download, f"reading the card of {repo}", waits=waits)
+    doing = f"reading the card of {repo}"
+    return retried(download, doing) if patient else retried(download, doing, retries=0)
 
 
 def parity_plot(report: Report) -> bytes | None:
@@ -195,7 +198,7 @@ _TEMPLATES.filters |= {"size": format_bytes, "block": as_block}
 @dataclass(frozen=True)
 class CardFacts:
     repo: str
-    """Checked, so it holds only letters, digits and `/-_.`."""
+    """A validated id, so it needs no escaping."""
     checkpoint: Checkpoint
     contents: Contents
     origin: SourceName | None
@@ -206,7 +209,7 @@ class CardFacts:
 
     @property
     def base_model(self) -> str | None:
-        """The Hub refuses anything but one of its ids."""
+        """The source's Hub id, if it has one. The Hub refuses any other value."""
         origin = self.origin
         return origin.id if origin and origin.revision and _HUB_ID.fullmatch(origin.id) else None
 
@@ -238,7 +241,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
 
 
 def _with_section(markdown: str, section: str) -> str:
-    """In place of our earlier section, or else at the end."""
+    """Put our section in place of its earlier version, or else at the end."""
     start = re.search(rf"^{_START}$", markdown, re.MULTILINE)
     end = start and re.compile(rf"^{_END}$", re.MULTILINE).search(markdown, start.end())
     if start and not end:
@@ -249,7 +252,7 @@ def _with_section(markdown: str, section: str) -> str:
 
 
 def _metadata(facts: CardFacts, own: dict[str, Any], task: str | None) -> dict[str, Any]:
-    """The user's values stand, but for those that say what the files are."""
+    """The card's metadata. The user's values win, except for the library and the base model."""
     own = dict(own)
     if facts.base_model:
         if own.get("base_model", facts.base_model) not in (facts.base_model, [facts.base_model]):

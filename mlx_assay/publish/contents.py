@@ -1,32 +1,118 @@
-"""Which of a folder's files belong to its model, and the form in which each is uploaded."""
+"""What is uploaded: the model's files, and our own files rewritten to hold nothing private.
+
+Private means this machine's paths, the user's own texts and images, and the Hub token.
+"""
 
 import json
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import tomli_w
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.reader import INDEX
-from mlx_assay.checkpoint.text import read_json, read_text
+from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, read_json, read_text
 from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY, read_record
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.publish.names import CONFIGS, as_config, small_files, strings
-from mlx_assay.publish.privacy import (
-    LocalPaths,
-    without_given_files,
-    without_given_names,
-    without_noted_paths,
-)
 from mlx_assay.publish.upload import File
 from mlx_assay.quantize.kv import setting as kv
 from mlx_assay.verify.report.page import render
-from mlx_assay.verify.report.schema import PAGE, REPORT, Report, SourceName, is_model_file
+from mlx_assay.verify.report.schema import PAGE, REPORT, GivenFile, Report, SourceName, is_model_file
+
+# transformers and trainers note where they read a file from. No other machine has these paths.
+_PATH_KEY = re.compile(r'"\w+_(?:path|file|dir)"\s*:\s*(?P<path>"/(?:[^"\\]|\\.)*")')
+_GIVEN_KEYS = ("text", "image", "calibration")
+_TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
+_SHORTEST_TOKEN = 16
+# These list every string that a tokenizer knows, some of which look like paths.
+_VOCABULARY = re.compile(r"tokenizer\.json|vocab.*|merges\.txt|tekken\.json|.*\.(model|tiktoken)")
 
 _MEASUREMENTS = (SENSITIVITY, kv.PROFILE, kv.PLOT)
+
+
+def public_name(path: str) -> str:
+    """A path's last part, spelt so that nobody takes it for a Hub id. One in the Hub's cache gives its id."""
+    origin = SourceName.of(path, None)
+    return origin.id if origin.revision else f"./{origin.id}"
+
+
+def without_given_files(report: Report) -> Report:
+    """The figures stay. Quotes of the user's text, what a model made of it, names and hashes go."""
+    report = report.model_copy(update={"source_stamp": None}, deep=True)
+    settings, losses = report.settings, [loss for loss in (report.quantization, report.rounding) if loss]
+    if settings.text or any(part.name == "text" for loss in losses for part in loss.by_kind):
+        settings.text, report.greedy = GivenFile(name="a private text", sha256=""), []
+        for loss in losses:
+            loss.worst = []
+    if settings.image:
+        settings.image = GivenFile(name="a private image", sha256="")
+    return report
+
+
+def without_given_names(table: Any) -> Any:
+    """A recipe or a record, with each text and image named after its use. The suffix tells its format."""
+    if not isinstance(table, dict):
+        return table
+    return {
+        key: f"./{key.lower()}{_suffix(value)}"
+        if key.lower() in _GIVEN_KEYS and isinstance(value, str)
+        else without_given_names(value)
+        for key, value in table.items()
+    }
+
+
+def _suffix(path: str) -> str:
+    suffix = Path(path).suffix.lower()
+    return suffix if suffix in (".txt", ".png", ".jpg", ".jpeg", *JSON_LINES_SUFFIXES) else ""
+
+
+def without_noted_paths(content: bytes) -> bytes:
+    """A JSON config, with the paths that transformers noted in it cut down to their last part."""
+
+    def shortened(match: re.Match) -> str:
+        name = json.dumps(public_name(json.loads(match["path"])))
+        return match[0].removesuffix(match["path"]) + name
+
+    return _PATH_KEY.sub(shortened, content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+
+
+class LocalPaths:
+    """The paths that went into a folder: its own, its source's, its adapter's and its texts'."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        # The longest first, since one may lie inside another.
+        self._paths = sorted({name for name in names if re.match("/[^/]", name)}, key=len, reverse=True)
+
+    def removed_from(self, value: Any) -> Any:
+        """A JSON value with each path as its public name."""
+        if isinstance(value, dict):
+            return {key: self.removed_from(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.removed_from(item) for item in value]
+        if isinstance(value, str):
+            return re.sub(_any_of(self._paths), lambda path: public_name(path[0]), value)
+        return value
+
+    def refuse_leak(self, name: str, content: bytes) -> None:
+        text, token = content.decode(errors="surrogateescape"), hub.get_token() or ""
+        if _TOKEN.search(text) or (len(token) >= _SHORTEST_TOKEN and token in text):
+            raise InputError(f"{name} holds a Hub token, so nothing was uploaded. Take it out.")
+        if _VOCABULARY.fullmatch(name):
+            return
+        paths = [*self._paths, *([str(Path.home())] if Path.home().name else [])]
+        if found := re.search(_any_of([*paths, *(json.dumps(path)[1:-1] for path in paths)]), text):
+            raise InputError(f"{name} holds the local path {found[0]}, so nothing was uploaded. Take it out.")
+
+
+def _any_of(paths: Iterable[str]) -> str:
+    """A short path such as /model must not match within an address, a closing tag or a longer name."""
+    return rf"(?<![\w./<])(?:{'|'.join(map(re.escape, paths))})(?![\w-])"
 
 
 @dataclass(frozen=True)
@@ -92,7 +178,7 @@ def _read_recipe(path: Path) -> dict[str, Any] | None:
     try:
         return tomllib.loads(read_text(path)) if path.is_file() else None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Mend it or delete it.") from None
+        raise InputError(f"{path} is not valid TOML: {error}. Mend it or delete it.") from error
 
 
 def _pinned(table: dict[str, Any]) -> dict[str, Any]:

@@ -123,4 +123,6 @@ def _verified_anew(
     try:
         return verify(folder, source=source, output=output, **earlier.model_dump())
     except InputError as error:
-        raise InputError(f"{error}\nTo give other flags, run `mlx-assay verify` before publishing.") from None
+        raise InputError(
+            f"{error}\nTo give other flags, run `mlx-assay verify` before publishing."
+        ) from error

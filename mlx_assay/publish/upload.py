@@ -11,8 +11,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from mlx_assay.errors import CheckFailed
 from mlx_assay.log import notice
-from mlx_assay.publish.remote import Remote
-from mlx_assay.publish.retry import retried
+from mlx_assay.publish.repo import Remote, retried
 from mlx_assay.units import format_bytes
 
 

@@ -36,7 +36,7 @@ def read_recipe(name: str | Path, source: str | None = None) -> Recipe:
     try:
         recipe = Recipe.model_validate(_parse(path))
     except pydantic.ValidationError as error:
-        raise InputError(f"{path}: {_explain(error.errors()[0])}.") from None
+        raise InputError(f"{path}: {_explain(error.errors()[0])}.") from error
     if len({name.lower() for name in recipe.variants}) < len(recipe.variants):
         raise InputError(f"{path}: two variants' names differ only in letter case. Rename one.")
     folder = path.resolve().parent
@@ -50,7 +50,7 @@ def read_recipe(name: str | Path, source: str | None = None) -> Recipe:
         except InputError as error:
             # Options speaks of the command's flags, which a recipe spells as keys.
             message = re.sub(r"(?<!\S)--([a-z-]+)", lambda flag: _key(flag[1]), str(error))
-            raise InputError(f"{path}: variants.{label}: {message}") from None
+            raise InputError(f"{path}: variants.{label}: {message}") from error
     return recipe
 
 
@@ -89,7 +89,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} is not valid TOML: {error}{line and ': '}{line}\n"
             'Text and sizes go in straight quotes, as in max_size = "2 GB"; true and false are in lower case.'
-        ) from None
+        ) from error
     version = next((value for key, value in table.items() if key.lower() == "format"), RECIPE_FORMAT)
     check_format(version, RECIPE_FORMAT, path)
     return table

@@ -41,10 +41,22 @@ def test_a_merged_folder_gives_pefts_logits_in_stock_mlx_lm(source, tmp_path, se
     assert merged["update_kept"] == pytest.approx(1)
 
 
-def test_a_wrong_merge_is_caught_by_peft(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["adapter", "merge", "SOURCE", "lora"],
+        ["convert", "SOURCE", "--adapter", "lora"],
+        ["convert", "lora"],
+        ["run", "recipe.toml"],
+    ],
+    ids=" ".join,
+)
+def test_a_wrong_merge_is_caught_by_peft(source, tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
     made.save_peft(tmp_path / "lora", source, use_rslora=True)
+    (tmp_path / "recipe.toml").write_text(f'source = "{source}"\n[variants.tuned]\nadapter = "lora"\n')
     monkeypatch.setattr(files, "_rank_and_scale", lambda config, module: (4, config["lora_alpha"] / 4))
-    result = tiny.run("adapter", "merge", source, tmp_path / "lora", "-o", tmp_path / "out")
+    result = tiny.run(*(source if word == "SOURCE" else word for word in command), "-o", "out")
     assert result.exit_code == 1 and "from PEFT's" in result.stderr and not (tmp_path / "out").exists()
 
 

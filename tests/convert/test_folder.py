@@ -9,11 +9,9 @@ from collections import namedtuple
 import numpy as np
 import pytest
 
-from mlx_assay.convert import convert
-from mlx_assay.convert import plan as shards
+from mlx_assay.convert import convert, plan
 from mlx_assay.convert.record import RECORD, read_record
-from mlx_assay.convert.write import encode
-from mlx_assay.convert.write import rows as writer
+from mlx_assay.convert.write import encode, rows
 from mlx_assay.convert.write.staging import staged
 from mlx_assay.errors import InputError
 from tests import tiny
@@ -29,7 +27,7 @@ def hashes(folder):
 
 @pytest.fixture(autouse=True)
 def small_shards_and_pieces(monkeypatch):
-    monkeypatch.setattr(shards, "MAX_SHARD_BYTES", 80_000)
+    monkeypatch.setattr(plan, "MAX_SHARD_BYTES", 80_000)
     monkeypatch.setattr(encode, "PIECE_ELEMENTS", 5000)
 
 
@@ -84,7 +82,7 @@ def test_resuming_skips_finished_tensors_but_not_damaged_ones(llama, tmp_path, w
         redone.add(piece.tensor.name)
         return encode.encode(piece, weights)
 
-    monkeypatch.setattr(writer, "encode", recording)
+    monkeypatch.setattr(rows, "encode", recording)
     assert hashes(convert(llama, tmp_path / "out", bits=4).folder) == whole
     assert "model.embed_tokens.weight" not in redone
 

@@ -3,7 +3,6 @@ import shutil
 import pytest
 
 from mlx_assay.convert import convert
-from mlx_assay.publish import retry
 from mlx_assay.verify import verify
 from tests import tiny
 
@@ -32,5 +31,5 @@ def folder(verified, tmp_path):
 def waits(monkeypatch):
     """The seconds that were asked for between tries. None are spent."""
     asked = []
-    monkeypatch.setattr(retry, "sleep", asked.append)
+    monkeypatch.setattr("mlx_assay.publish.repo.sleep", asked.append)
     return asked

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from mlx_assay.convert import convert
 from mlx_assay.publish import publish
-from mlx_assay.publish.markdown import as_block, as_text
+from mlx_assay.publish.card import as_block, as_text
 from tests import tiny
 from tests.models.vision import made, others
 

@@ -6,7 +6,6 @@ from functools import partial
 
 import pytest
 
-import mlx_assay.publish as publishing
 from mlx_assay.publish import publish
 from tests import tiny
 from tests.hub import Refusal
@@ -28,8 +27,8 @@ def repo(hub, tmp_path):
 @pytest.fixture
 def no_plot(monkeypatch):
     """Drawing is most of the time of each of these many uploads."""
-    monkeypatch.setattr(publishing.contents, "render", lambda report: "")
-    monkeypatch.setattr(publishing, "parity_plot", lambda report: None)
+    monkeypatch.setattr("mlx_assay.publish.contents.render", lambda report: "")
+    monkeypatch.setattr("mlx_assay.publish.api.parity_plot", lambda report: None)
 
 
 def assert_replaced_in_one_commit(repo, folder):

@@ -8,7 +8,6 @@ import pytest
 
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import file_sha256
-from mlx_assay.recipe import variant as variants
 from mlx_assay.reference.model import Reference
 from mlx_assay.verify import read_report
 from tests import tiny
@@ -151,7 +150,10 @@ def test_a_folders_own_recipe_makes_the_same_weights_and_kv_setting(source, monk
     own = tomllib.loads(Path("made/base-tuned/recipe.toml").read_text())
     assert own["variants"]["tuned"]["gates"] == {"max_kl": 0.3} and "publish" not in own
     profiles = []
-    monkeypatch.setattr(variants, "profile", lambda folder, **budget: profiles.append((str(folder), budget)))
+    monkeypatch.setattr(
+        "mlx_assay.quantize.kv.profile.api.profile",
+        lambda folder, **budget: profiles.append((str(folder), budget)),
+    )
     for output in ("made", "again"):
         assert tiny.run("run", "made/base-tuned", "-o", output).exit_code == 0
     assert profiles == [("again/base-tuned", {"bits": 8, "trust_remote_code": False})]

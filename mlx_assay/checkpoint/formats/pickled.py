@@ -18,6 +18,7 @@ from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import MAX_TEXT_BYTES
 from mlx_assay.errors import InputError
+from mlx_assay.upstream.torch_storage import checkpoint_offset
 
 _DTYPES = {f"torch.{dtype.name}": dtype for dtype in DTYPES.values()}
 _ZIP_HEADER_BYTES = 30
@@ -32,15 +33,10 @@ def read_pickled(source: Source, name: str) -> dict[str, LazyTensor]:
     import torch
 
     load = _load_zip if read_weights_start(source, name).startswith(b"PK") else _load_legacy
+    damaged = InputError(f"{name} is truncated or is not a PyTorch state dict. Download it again.")
     try:
         with warnings.catch_warnings(action="ignore"):
             state, locate = load(io.BufferedReader(_SourceFile(source, name)))
-        if not isinstance(state, dict):
-            raise ValueError("it holds no state dict")
-        tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
-        return {
-            key: _lazy(source, name, value, locate(value.untyped_storage())) for key, value in tensors.items()
-        }
     except InputError:
         raise
     # The unpickler and the zip reader raise a dozen kinds of error on a damaged file.
@@ -48,8 +44,18 @@ def read_pickled(source: Source, name: str) -> dict[str, LazyTensor]:
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
                 f"{name} holds code ({code[1]}), which is never run. Get a safetensors copy of the model."
-            ) from None
-        raise InputError(f"{name} is truncated or is not a PyTorch state dict. Download it again.") from None
+            ) from error
+        raise damaged from error
+    if not isinstance(state, dict):
+        raise damaged
+    tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
+    try:
+        return {
+            key: _lazy(source, name, value, locate(value.untyped_storage())) for key, value in tensors.items()
+        }
+    # PyTorch raises RuntimeError for a tensor that has no storage, such as a sparse one.
+    except (ValueError, RuntimeError, struct.error) as error:
+        raise damaged from error
 
 
 def _load_zip(file: io.BufferedReader) -> tuple[Any, Locate]:
@@ -66,8 +72,9 @@ def _load_zip(file: io.BufferedReader) -> tuple[Any, Locate]:
     headers = np.array([record.header_offset for record in by_header])
 
     def locate(storage: Any) -> int:
-        # PyTorch works the offset out without looking, so it is held against the archive's directory.
-        offset = storage._checkpoint_offset
+        # PyTorch computes the offset without reading, so it is checked against the archive's directory.
+        if (offset := checkpoint_offset(storage)) is None:
+            raise ValueError("a storage is not in the file")
         record = by_header[int(np.searchsorted(headers, offset)) - 1]
         file.seek(record.header_offset + _ZIP_HEADER_BYTES - 4)
         start = record.header_offset + _ZIP_HEADER_BYTES + sum(struct.unpack("<HH", file.read(4)))
@@ -103,10 +110,18 @@ def _load_legacy(file: io.BufferedReader) -> tuple[Any, Locate]:
         end += _LEGACY_COUNT_BYTES + by_key[key].nbytes()
     if end != file.seek(0, io.SEEK_END):
         raise ValueError("the storages do not fill the file")
-    return state, lambda storage: offsets[storage.data_ptr()]
+
+    def locate(storage: Any) -> int:
+        if storage.data_ptr() not in offsets:
+            raise ValueError("a storage is not in the file")
+        return offsets[storage.data_ptr()]
+
+    return state, locate
 
 
 def _lazy(source: Source, name: str, tensor: Any, storage_offset: int) -> LazyTensor:
+    if str(tensor.dtype) not in _DTYPES:
+        raise ValueError(f"a tensor has the dtype {tensor.dtype}")
     shape, strides, dtype = tuple(tensor.shape), tensor.stride(), _DTYPES[str(tensor.dtype)]
     skipped = tensor.storage_offset() * dtype.itemsize
     reach = 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))

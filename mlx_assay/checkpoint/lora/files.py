@@ -138,8 +138,8 @@ def _rank_and_scale(config: Config, module: str) -> tuple[int, float]:
             for pattern, value in (config.get(patterns) or {}).items():
                 if re.fullmatch(rf"(.*\.)?({pattern})", module):
                     return _number(value, patterns)
-        except (AttributeError, re.error):
-            raise InputError(f"{patterns} in {ADAPTER_CONFIG} must map patterns to numbers.") from None
+        except (AttributeError, re.error) as error:
+            raise InputError(f"{patterns} in {ADAPTER_CONFIG} must map patterns to numbers.") from error
         return _number(config.get(key, 8), key)
 
     rank, alpha = int(setting("r", "rank_pattern")), setting("lora_alpha", "alpha_pattern")

@@ -63,8 +63,8 @@ def encode(piece: Piece, weights: Mapping[str, LazyTensor]) -> list[np.ndarray]:
                 return quantize(values.reshape(-1, tensor.shape[-1]), tensor.width)
             if weight.is_float:
                 check_finite(values)
-        except NotFinite:
-            raise _refusal(tensor, source) from None
+        except NotFinite as error:
+            raise _refusal(tensor, source) from error
     return [values]
 
 

@@ -1,5 +1,6 @@
-"""Carry out a Job."""
+"""Write a Job's folder: the weights, the companion files, the config and the record."""
 
+import codecs
 import shutil
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
+from mlx_assay.checkpoint.companions import check_companion, has_harmful_bom
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.text import write_json
-from mlx_assay.convert.companions import write_companions
+from mlx_assay.checkpoint.tokenizer import EOS_KEY, GENERATION_CONFIG, eos_ids, hidden_stop_ids
 from mlx_assay.convert.job import Job
-from mlx_assay.convert.plan import lay_out
+from mlx_assay.convert.plan import Plan, lay_out
 from mlx_assay.convert.record import SENSITIVITY, Record, file_sha256, read_record, write_recipe
 from mlx_assay.convert.write.shards import steps_by_source_file, write_weight_files
 from mlx_assay.convert.write.staging import Stage, clear_leftovers, joined_stage, staged
@@ -75,7 +77,7 @@ def _require_space_for_source(checkpoint: Checkpoint, stage: Stage, for_output: 
 
 
 def _facts(job: Job) -> dict[str, Any]:
-    """The fingerprint will not do: it holds paths and file times, which differ from machine to machine."""
+    """What all ranks must agree on. The fingerprint holds paths and file times, which differ by machine."""
     options = {f"the option {name}": value for name, value in asdict(job.options).items()}
     return options | checkpoint_facts(job.checkpoint) | {"the plan": short_hash(repr(job.plan).encode())}
 
@@ -103,3 +105,18 @@ def _final_weights(job: Job, work: Path) -> Mapping[str, LazyTensor]:
     from mlx_assay.convert.calibrated import calibrate
 
     return {**job.weights, **calibrate(job, work)}
+
+
+def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
+    """Copy the tokenizer and other small files. Only a harmful BOM and missing stop ids are changed."""
+    for name in plan.companions:
+        source, target = checkpoint.source.path(name), folder / name
+        check_companion(checkpoint.source, name)
+        target.parent.mkdir(exist_ok=True)
+        if name == GENERATION_CONFIG and (hidden := hidden_stop_ids(checkpoint)):
+            settings = checkpoint.json(name)
+            write_json(target, settings | {EOS_KEY: eos_ids(settings) + hidden})
+        elif has_harmful_bom(checkpoint.source, name):
+            target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
+        else:
+            shutil.copyfile(source, target)

@@ -66,7 +66,7 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
             (output / _FINDER_FILE).unlink(missing_ok=True)
             rename_durably(stage.folder, output)
         except DownloadFailed as error:
-            raise InputError(f"{error}\nThe same command resumes. To give up, delete {root}.") from None
+            raise InputError(f"{error}\nThe same command resumes. To give up, delete {root}.") from error
         except InputError:
             if not resumed:
                 shutil.rmtree(root)
@@ -110,8 +110,8 @@ def _claimed(root: Path, output: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(root, wait=False))
-        except (BlockingIOError, FileNotFoundError):
+        except (BlockingIOError, FileNotFoundError) as error:
             raise InputError(
                 f"Another run is writing {output}. Wait for it, or choose another folder with -o."
-            ) from None
+            ) from error
         yield

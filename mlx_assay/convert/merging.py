@@ -1,7 +1,7 @@
-"""How much of an adapter's update survives rounding, and the widths at which enough of it does.
+"""Measure how much of a merged adapter's update survives rounding, and widen the tensors that lose it.
 
-A stored weight sits on its grid, so a change of less than half a step is rounded away again. The KL of such
-a folder can look fine.
+A stored weight already lies on its quantization grid. A change of less than half a grid step is therefore
+rounded away. The KL of such a folder can still look fine, so the update is measured directly.
 """
 
 import math
@@ -12,10 +12,14 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint import Config, LazyTensor
 from mlx_assay.checkpoint.arrays import to_mlx, to_numpy
+from mlx_assay.checkpoint.source import Source
+from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import Plan, PlannedTensor
+from mlx_assay.convert.planner import make_plan
+from mlx_assay.convert.sources import float_source, map_checkpoint
 from mlx_assay.convert.write.encode import Piece, encode
 from mlx_assay.errors import CheckFailed
 from mlx_assay.quantize.width import AFFINE_BITS
@@ -187,3 +191,21 @@ def _wider_forms(tensor: PlannedTensor, *, keeps_dtype: bool) -> Iterator[Planne
         yield replace(tensor, width=None)
     if not keeps_dtype and tensor.dtype != _FLOAT32:
         yield replace(tensor, width=None, dtype=_FLOAT32)
+
+
+def keeping_update(job: Job, files: Source, config: Config, changed: frozenset[str]) -> Job:
+    """Widen the tensors that would lose the update. Raises UpdateLost if the options fix their widths."""
+    exact = replace(job.options, dtype="float32")
+    before, after = (
+        map_checkpoint(float_source(files, None, exact, merges=merges), exact).weights
+        for merges in (False, True)
+    )
+    wanted = {name: weight for name, weight in after.items() if not changed.isdisjoint(weight.sources)}
+    plan = job.plan
+    if not (update := SampledUpdate(plan, before, wanted)):
+        return job
+    if widened := update.widened(plan, job.options):
+        plan = make_plan(job.checkpoint, job.family, config, job.model, job.weights, job.options, widened)
+        plan = replace(plan, notes=(*plan.notes, cost_note(job.plan, plan)))
+    # The checkpoint's own tensors are rounded to its dtype already.
+    return replace(job, weights=job.weights | wanted, plan=plan, update_kept=update.checked_share(plan))
