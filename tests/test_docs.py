@@ -19,13 +19,8 @@ from tests.models import phi
 from tests.models.vision import made, others
 
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    ROOT / "README.md",
-    ROOT / "CONTRIBUTING.md",
-    ROOT / "CHANGELOG.md",
-    *sorted((ROOT / "docs").glob("*.md")),
-]
-# The code blocks of each release's manual. They run as they stand, unless the changelog gives an upgrade step.
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+# The code blocks of the manual of each release.
 RELEASED = sorted((ROOT / "tests" / "stored").glob("manual-*/*.md"))
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda folder: tiny.save_model(folder, tie_word_embeddings=True),
