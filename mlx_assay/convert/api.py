@@ -90,9 +90,9 @@ def plan_job(source: str | Path | Source, revision: str | None, options: Options
 
         job = replace(job, plan=with_quantization_config(fit_budget(job), model))
     if isinstance(checkpoint.source, AdaptedSource):
-        from mlx_assay.convert.job import _keeping_update
+        from mlx_assay.convert.merging import keeping_update
 
-        job = _keeping_update(job, files, config, checkpoint.source.changed)
+        job = keeping_update(job, files, config, checkpoint.source.changed)
     return job
 
 
