@@ -1,6 +1,6 @@
 """Merge an adapter into a 4-bit folder and into its float source, and see what rounding leaves of it.
 
-Usage: python -m benchmarks.adapter_merging QUANTIZED_FOLDER FLOAT_FOLDER ADAPTER SCRATCH_FOLDER
+Usage: python -m benchmarks.quality.adapter_merging QUANTIZED_FOLDER FLOAT_FOLDER ADAPTER SCRATCH_FOLDER
 """
 
 import sys

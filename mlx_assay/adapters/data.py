@@ -75,7 +75,7 @@ class Encoder(NamedTuple):
             yield end
 
     def _start(self, ids: Iterator[int]) -> list[int]:
-        """As many as an example holds, and one more to show that it is cut."""
+        """The first tokens: as many as an example holds, and one more to show that it was cut."""
         return list(islice(ids, self.max_length + 1))
 
     def _windows(self, text: str) -> Iterator[Example]:

@@ -100,7 +100,7 @@ def mlx_config(model: nn.Module, modules: Iterable[str], rank: int, scale: float
 
 
 def _weight_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """Of the layers that can take LoRA, as they were before quantization."""
+    """The unquantized weight shapes of the layers that can take LoRA."""
     shapes = {}
     for path, module in model.named_modules():
         if "scales" in module:
@@ -114,7 +114,7 @@ def _weight_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def _distance(base: np.ndarray, copy: np.ndarray) -> float:
-    """The largest between two rows, relative to the row's length, or to a usual one if it is short."""
+    """The largest distance between matching rows, relative to the row's norm (a usual one if tiny)."""
     base, copy = base.astype(np.float32), copy.astype(np.float32)
     lengths = np.linalg.norm(copy, axis=-1)
     return float((np.linalg.norm(base - copy, axis=-1) / np.maximum(lengths, np.median(lengths))).max())

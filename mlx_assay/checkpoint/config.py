@@ -27,7 +27,7 @@ def text_section(config: Config) -> Config:
 
 
 def with_setting(config: Config, key: str, value: object) -> Config:
-    """In both places, since runtimes differ in which they read."""
+    """Set a key at the top level and in `text_config`, because runtimes differ in which they read."""
     text = config.get("text_config")
     return config | {key: value} | ({"text_config": text | {key: value}} if isinstance(text, dict) else {})
 

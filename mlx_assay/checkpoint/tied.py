@@ -20,7 +20,7 @@ _BLOCK = 1 << 21
 
 
 def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
-    """As transformers has it: a head equal to the embedding is dropped, and one that differs is used."""
+    """Drop a stored head that equals the embedding, and use one that differs, as transformers does."""
     tensors = dict(checkpoint.tensors)
     head, embedding = (_shortest_match(pattern, tensors) for pattern in (_HEAD, _EMBEDDING))
     notes = checkpoint.notes
@@ -61,7 +61,7 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _look_equal(first: LazyTensor, second: LazyTensor) -> bool:
-    """By their two ends: tokens that training added come last."""
+    """Compare only the start and the end. Tokens that training added are at the end."""
     ends = [(0, min(_SAMPLE, first.size)), (max(first.size - _SAMPLE, 0), first.size)]
     return first.shape == second.shape and all(_same(first.peek(*end), second.peek(*end)) for end in ends)
 
@@ -72,7 +72,7 @@ def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
 
 
 def _checked_as_read(embedding: LazyTensor, head: LazyTensor, name: str) -> LazyTensor:
-    """Planning downloads no weights, so on the Hub the rest is compared once it is here."""
+    """Compare the rest when it is read, because planning downloads no weights."""
 
     def read(start: int, stop: int) -> np.ndarray:
         values = embedding.read_flat(start, stop)

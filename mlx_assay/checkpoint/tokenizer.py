@@ -83,7 +83,7 @@ def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
 
 
 def with_stop_ids(config: Config, checkpoint: Checkpoint) -> Config:
-    """Some runtimes read only the config, so it gets the generation config's ids too."""
+    """The config, with the generation config's stop ids added. Some runtimes read only the config."""
     own = eos_ids(config)
     every = list(
         dict.fromkeys(own + eos_ids(config.get("text_config")) + eos_ids(checkpoint.json(GENERATION_CONFIG)))
@@ -92,7 +92,7 @@ def with_stop_ids(config: Config, checkpoint: Checkpoint) -> Config:
 
 
 def hidden_stop_ids(checkpoint: Checkpoint) -> list[int]:
-    """The config's ids that mlx-lm would miss: it takes the generation config's, and the tokenizer's."""
+    """The config's stop ids that mlx-lm would miss. It reads only the generation config and the tokenizer."""
     named, config = eos_ids(checkpoint.json(GENERATION_CONFIG)), checkpoint.config
     hidden = [token for token in eos_ids(config) or eos_ids(config.get("text_config")) if token not in named]
     if not (named and hidden):

@@ -27,7 +27,7 @@ from mlx_assay.units import format_bytes
 
 LEAST_KEPT = 0.9
 _MOST_DOUBT = 0.25
-# Of a widened tensor, as a multiple of its update.
+# The most rounding noise that a widened tensor may have, as a multiple of its update.
 _MOST_NOISE = 2
 # An update may reach only some experts, or a part of a fused projection, so runs are tried all over a tensor.
 _RUNS, _RUNS_TRIED, _RUN_WEIGHTS = 4, 128, 1 << 14
@@ -35,13 +35,13 @@ _FLOAT32 = np.dtype("float32")
 
 
 class Kept(NamedTuple):
-    """Sums over weights, of which `update` is the adapter's change and `error` is rounding's."""
+    """Sums over weights. `update` is the adapter's change to a weight, and `error` is its rounding error."""
 
     update_squared: float
     update_times_error: float
     error_squared: float
     variance: float
-    """Of the sampled `update_times_error`."""
+    """The sampling variance of `update_times_error`."""
 
     @staticmethod
     def total(parts: Iterable["Kept"]) -> "Kept":
@@ -115,7 +115,7 @@ class SampledUpdate:
         return kept.share
 
     def widened(self, plan: Plan, options: Options) -> dict[str, PlannedTensor]:
-        """If the plan keeps too little: each tensor that falls short, in the narrowest form that does not."""
+        """The tensors that lose their update, each in the narrowest form that keeps it. May be empty."""
         if options.has_budget or self.kept(plan).is_surely_enough:
             return {}
         weights = [tensor for tensor in plan.tensors if tensor.name.endswith(".weight")]
@@ -184,7 +184,7 @@ def _as_stored(tensor: PlannedTensor, rows: np.ndarray) -> np.ndarray:
 
 
 def _wider_forms(tensor: PlannedTensor, *, keeps_dtype: bool) -> Iterator[PlannedTensor]:
-    """Narrowest first."""
+    """The wider ways to store a tensor, narrowest first."""
     if width := tensor.width:
         if width.mode == "affine":
             yield from (replace(tensor, width=replace(width, bits=n)) for n in AFFINE_BITS if n > width.bits)

@@ -17,9 +17,9 @@ MAX_SHARD_BYTES = 5 << 30
 class PlannedTensor:
     name: str
     shape: tuple[int, ...]
-    """Before quantization."""
+    """The shape before quantization."""
     dtype: np.dtype
-    """Of its values if it keeps floats, and otherwise of its scales and biases."""
+    """The dtype of a float tensor's values, or of a quantized tensor's scales and biases."""
     sources: tuple[str, ...]
     role: Role
     width: Width | None = None
@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def bits_per_weight(self) -> float:
-        """Scales, biases and float tensors count."""
+        """The average over the whole model, including scales, biases and float tensors."""
         return 8 * self.nbytes / self.parameters
 
 

@@ -33,7 +33,7 @@ def make_plan(
     options: Options,
     fixed: Mapping[str, PlannedTensor] | None = None,
 ) -> Plan:
-    """The tensors in `fixed` are planned already."""
+    """Give each tensor a dtype and a width. Tensors in `fixed` keep the ones that they have there."""
     fixed = fixed or {}
     packed = {} if options.dequantize else {name: w.packed for name, w in weights.items() if w.packed}
     quantizes = bool(packed or options.width or any(rule.width for rule in options.parsed_rules))

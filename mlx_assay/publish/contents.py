@@ -43,7 +43,7 @@ def public_name(path: str) -> str:
 
 
 def without_given_files(report: Report) -> Report:
-    """The figures stay. Quotes of the user's text, what a model made of it, names and hashes go."""
+    """The report without quotes of the user's text, replies to it, or file names and hashes."""
     report = report.model_copy(update={"source_stamp": None}, deep=True)
     settings, losses = report.settings, [loss for loss in (report.quantization, report.rounding) if loss]
     if settings.text or any(part.name == "text" for loss in losses for part in loss.by_kind):
@@ -127,7 +127,7 @@ class Contents:
 def gather(
     checkpoint: Checkpoint, hashes: Mapping[str, str], report: Report | None, source: Path | None
 ) -> Contents:
-    """`hashes` are those that the gate saw. Our own files are rewritten to describe what is sent."""
+    """Collect the files to upload, and rewrite our own to describe them. `hashes` are the gate's."""
     folder = Path(checkpoint.source.id)
     record = read_json(folder / RECORD) if read_record(folder) else None
     recipe = _read_recipe(folder / RECIPE)

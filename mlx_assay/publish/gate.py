@@ -18,7 +18,7 @@ from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, file_hashes, read_report
 from mlx_assay.verify.verdict import contradiction
 
-# As a layer's relative error or a KL, this is above what float32 sums cause. Rounded weights exceed it.
+# A layer's relative error, or a KL. Float32 noise stays below this, and rounded weights exceed it.
 _NO_DIFFERENCE = 5e-5
 
 
@@ -60,7 +60,7 @@ def current_report(folder: Path, hashes: dict[str, str], source: str | Path | No
 
 
 def _flaw(report: Report) -> str | None:
-    """Why a pass proves nothing, and the way out."""
+    """The reason why a passing report proves nothing, with advice. None if it is sound."""
     if report.source_is_copy:
         return "compares it with itself or a copy. Give the model that it was made from with --source."
     if found := contradiction(report):
@@ -89,7 +89,7 @@ def _is_against(report: Report, source: str | Path) -> bool:
 
 
 def _may_be_against_a_copy(report: Report, folder: Path) -> bool:
-    """For a report that did not look: it found no difference, and the folder's record does not say why."""
+    """Guess for a report that lacks `source_is_copy`. Finding no difference at all is suspect."""
     errors = [report.loss.kl if report.loss else 0, *(layer.alone or 0 for layer in report.layers)]
     if max(errors) > _NO_DIFFERENCE:
         return False
@@ -117,7 +117,7 @@ def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
 def _verified_anew(
     folder: Path, source: str | Path | None, earlier: VerifySettings, output: str | None = None
 ) -> Report:
-    """With the limits of the earlier report, so that a stale failure cannot pass under laxer ones."""
+    """Verify again with the earlier report's limits, so that a failure cannot pass under looser ones."""
     if given := earlier.text or earlier.image:
         raise InputError(f"{folder} was verified on {given.name}. Run `mlx-assay verify` with it again.")
     try:

@@ -46,10 +46,10 @@ class Upload:
     public: bool
     pull_request: bool
     deleted: set[str] = field(default_factory=set)
-    """Filled as it is sent. A try that finds its commit made can no longer see what that deleted."""
+    """The deleted files, collected over all attempts. A retry cannot see what an earlier one deleted."""
 
     def send(self) -> tuple[str, str]:
-        """The commit that holds the files, and the page to visit."""
+        """Upload and check the files. Returns the commit that holds them, and the page to visit."""
         commit, url = retried(self._commit, f"uploading to {self.repo}")
         changed, stale = retried(
             lambda: self._differences(Remote(self.repo, commit)), f"checking {self.repo}"

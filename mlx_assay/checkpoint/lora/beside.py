@@ -34,8 +34,9 @@ def holds_adapter(model: Checkpoint, base: Checkpoint, adapter: Adapter) -> bool
 
 
 def _lacks(weights: np.ndarray, update: np.ndarray) -> bool:
-    """An adapter names this very folder as its base, but the merge may have been saved over it.
+    """Whether the weights lack the update, for a folder that is its own adapter's base.
 
+    A merge may have been saved over that base.
     Merging adds 1 to the weights' projection on the update, which is otherwise near 0.
     """
     if not (whole := update @ update):

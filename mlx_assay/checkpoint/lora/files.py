@@ -42,7 +42,7 @@ class Update:
     """`[rank, columns]`"""
     scale: float
     magnitude: LazyTensor | None = None
-    """DoRA's length of each row of the result, `[rows]`."""
+    """`[rows]`: the norm of each merged row, for DoRA (Liu et al., 2024, arXiv:2402.09353)."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,7 +73,7 @@ class Adapter:
 
 
 def open_adapter(adapter: str | Path) -> Adapter:
-    """From a folder or a Hub id."""
+    """Read the adapter in a folder or a Hub repo."""
     return read_adapter(open_source(adapter))
 
 
@@ -195,7 +195,7 @@ def _from_mlx_lm(source: Source, config: Config, tensors: dict[str, LazyTensor])
 
 
 def is_embedding(module: str) -> bool:
-    """By its name. GPT-NeoX's `embed_out` is a head."""
+    """Whether a module is an embedding, judged by its name. GPT-NeoX's `embed_out` is a head."""
     return bool(re.search(r"(^|\.)(embed_(tokens|in)\w*|\w*embeddings?|wte|wpe)$", module))
 
 
@@ -250,7 +250,7 @@ def _unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
 
 
 def _finite(name: str, tensor: LazyTensor) -> LazyTensor:
-    """As float32."""
+    """The tensor as float32. NaN and infinity are refused."""
 
     def read(start: int, stop: int) -> np.ndarray:
         values = tensor.read_flat(start, stop).astype(np.float32)

@@ -29,7 +29,7 @@ class Decoded(NamedTuple):
     config: Config
     tensors: dict[str, LazyTensor]
     codes_of: dict[str, str]
-    """The stored tensor with each decoded one's codes."""
+    """For each decoded tensor, the name of the stored tensor that holds its codes."""
     packed: dict[str, Packed]
     notes: tuple[str, ...] = ()
     method: str | None = None
@@ -89,7 +89,7 @@ def _settings(source: Source, config: Config) -> Config:
 
 
 def _model_dtype(floats: dict[str, LazyTensor], grids: list[Grid]) -> np.dtype:
-    """That of 16-bit scales, which then need no rounding, and otherwise that of the embedding."""
+    """The dtype of the scales if they are 16-bit, so that they need no rounding. Else the embedding's."""
     for grid in grids:
         if grid.scale_dtype in (BFLOAT16, np.float16):
             return grid.scale_dtype

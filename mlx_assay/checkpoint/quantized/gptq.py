@@ -87,7 +87,7 @@ def _scatters(settings: Config) -> bool:
 
 
 def with_order(grid: Grid, order: LazyTensor, name: str, *, scattered: bool) -> Grid:
-    """The grid with each column's group. Planning reads no weights, so the config says if they scatter."""
+    """Add each column's group (`g_idx`). Planning reads no weights, so `scattered` comes from the config."""
     columns = grid.shape[-1]
     require_fit(order.shape == (columns,) and order.dtype.kind == "i", name)
 

@@ -48,12 +48,12 @@ class Grid:
     zeros: Rows | None = None
     """`[rows, groups]`, where the codes are integers."""
     code_dtype: np.dtype | None = None
-    """Where the codes are small floats."""
+    """The dtype of the codes, if they are small floats."""
     group_of_column: LazyTensor | None = None
-    """Where a group's columns are scattered, as GPTQ's act-order leaves them."""
+    """`[columns]`: each column's group, if groups are scattered, as with GPTQ's act-order."""
 
     def checked(self, check: Callable[[], None]) -> "Grid":
-        """With a check of what was taken on trust to plan without the weights. It runs as they are read."""
+        """The grid, with a check that runs when the weights are read. It tests what planning assumed."""
 
         def words(start: int, stop: int) -> np.ndarray:
             check()

@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     stop: int
 
     def scaled(self, total: int) -> tuple[int, int]:
-        """The same share of anything that has `total` units for the whole tensor."""
+        """This piece's `[start, stop)` in another unit, such as bytes, of which the tensor has `total`."""
         return total * self.start // _rows(self.tensor), total * self.stop // _rows(self.tensor)
 
     @property
@@ -79,7 +79,7 @@ def keeps_codes(packed: Packed, width: Width | None) -> bool:
 
 
 def _repacked(piece: Piece, packed: Packed) -> list[np.ndarray]:
-    """Where the groups are smaller than the source's, each takes the scale and bias of the one around it."""
+    """Copy the source's codes. A smaller group repeats the scale and bias of the group that contains it."""
     parts = []
     for part, stored in zip(packed.parts, piece.tensor.stored, strict=True):
         source = part.read_rows(piece.start, piece.stop)

@@ -92,7 +92,7 @@ def element_count(piece: Piece) -> int:
 def _write_pieces(
     shard: Shard, portions: Iterable[Piece], weights: Mapping[str, LazyTensor], file: BinaryIO
 ) -> Iterator[tuple[Piece, Piece, list[np.ndarray]]]:
-    """Yield, in order, each piece that is written, after its portion and before its bytes."""
+    """Write the pieces on worker threads, and yield `(portion, piece, stored bytes)` in order."""
 
     def write(portion: Piece, piece: Piece) -> tuple[Piece, Piece, list[np.ndarray]]:
         parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in encode(piece, weights)]
@@ -134,7 +134,7 @@ def _write_at(file: BinaryIO, data: memoryview, offset: int) -> None:
 
 
 def intact_rows(shard: Shard, stage: Stage) -> list[Rows]:
-    """What earlier runs wrote into a file, and is still as they wrote it."""
+    """The rows that earlier runs wrote into a file, and that still match their journals' hashes."""
     with (stage.folder / shard.name).open("rb") as file:
         return [
             rows

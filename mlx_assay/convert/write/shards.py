@@ -1,4 +1,4 @@
-"""Order a Plan's rows by the source file that they come from, and deal them out to ranks."""
+"""Write a Plan's weight files: order its rows by source file, share them among ranks, and resume."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ from mlx_assay.log import notice, progress
 from mlx_assay.models.mapping import MappedTensor
 
 Step = list[Piece]
-"""Portions of tensors that are written before the next step's, in the Plan's order."""
+"""Row ranges of tensors, in the Plan's order. One step is finished before the next starts."""
 
 
 def whole(tensor: PlannedTensor) -> Piece:
@@ -63,7 +63,7 @@ def _portions(
 
 
 def share_of(steps: Sequence[Step], rank: int, ranks: int) -> list[Step]:
-    """About an equal number of weights, in whole source files unless there are fewer files than ranks."""
+    """One rank's share of the weights. Source files stay whole unless there are fewer files than ranks."""
     total = sum(element_count(portion) for step in steps for portion in step)
     dealt = 0
 
@@ -122,7 +122,7 @@ def _intact(shards: Sequence[Shard], stage: Stage) -> list[Rows]:
 
 
 def _missing(steps: Sequence[Step], done: Sequence[Rows]) -> list[Step]:
-    """The steps less these rows, which a run with other steps may have written."""
+    """The steps without the rows in `done`. The run that wrote those may have had other steps."""
     written: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for name, start, stop in sorted(done):
         written[name].append((start, stop))
