@@ -1,8 +1,11 @@
 /* Products with affine-quantized weights on a CPU, straight from the packed words.
  *
  * Eight codes fill `bits` bytes, so one shift and one mask unpack a whole vector of them. */
+#ifndef WITHOUT_PYTHON
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#endif
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -19,7 +22,7 @@ typedef int32_t ints __attribute__((vector_size(32)));
 typedef struct {
     const uint8_t *packed;
     const float *scales, *biases;
-    Py_ssize_t rows, groups_in_row;
+    ptrdiff_t rows, groups_in_row;
     int group_size;
 } Matrix;
 
@@ -35,19 +38,19 @@ INLINE void unpack(const uint8_t *packed, int bits, float scale, float bias, flo
     *weights = __builtin_convertvector((words >> shifts) & ((1 << bits) - 1), floats) * scale + bias;
 }
 
-INLINE void expand_row(const Matrix *m, Py_ssize_t row, int bits, floats *out) {
+INLINE void expand_row(const Matrix *m, ptrdiff_t row, int bits, floats *out) {
     const uint8_t *packed = m->packed + row * m->groups_in_row * (m->group_size / 8) * bits;
-    for (Py_ssize_t g = row * m->groups_in_row; g < (row + 1) * m->groups_in_row; g++) {
+    for (ptrdiff_t g = row * m->groups_in_row; g < (row + 1) * m->groups_in_row; g++) {
         const float scale = m->scales[g], bias = m->biases[g];
         for (int i = 0; i < m->group_size; i += 8, packed += bits) unpack(packed, bits, scale, bias, out++);
     }
 }
 
-INLINE float row_times(const Matrix *m, Py_ssize_t row, int bits, const floats *x) {
+INLINE float row_times(const Matrix *m, ptrdiff_t row, int bits, const floats *x) {
     const uint8_t *packed = m->packed + row * m->groups_in_row * (m->group_size / 8) * bits;
     /* Four sums, so that no addition waits for the one before it. */
     floats sums[4] = {{0}}, weights;
-    for (Py_ssize_t g = row * m->groups_in_row; g < (row + 1) * m->groups_in_row; g++) {
+    for (ptrdiff_t g = row * m->groups_in_row; g < (row + 1) * m->groups_in_row; g++) {
         const float scale = m->scales[g], bias = m->biases[g];
         for (int i = 0; i < m->group_size; i += 32) {
 #pragma GCC unroll 4
@@ -61,20 +64,21 @@ INLINE float row_times(const Matrix *m, Py_ssize_t row, int bits, const floats *
     return ((sum[0] + sum[4]) + (sum[1] + sum[5])) + ((sum[2] + sum[6]) + (sum[3] + sum[7]));
 }
 
-INLINE void run_width(const Matrix *m, int bits, const float *x, Py_ssize_t tokens, float *out) {
-    const Py_ssize_t inputs = m->groups_in_row * m->group_size;
-    for (Py_ssize_t row = 0; row < m->rows; row++) {
+INLINE void run_width(const Matrix *m, int bits, const float *x, ptrdiff_t tokens, float *out) {
+    const ptrdiff_t inputs = m->groups_in_row * m->group_size;
+    for (ptrdiff_t row = 0; row < m->rows; row++) {
         if (!x) expand_row(m, row, bits, (floats *)(out + row * inputs));
-        for (Py_ssize_t t = 0; t < tokens; t++)
+        for (ptrdiff_t t = 0; t < tokens; t++)
             out[row * tokens + t] = row_times(m, row, bits, (const floats *)(x + t * inputs));
     }
 }
 
-FOR_EACH_CPU static void run(const Matrix *m, int bits, const float *x, Py_ssize_t tokens, float *out) {
+FOR_EACH_CPU static void run(const Matrix *m, int bits, const float *x, ptrdiff_t tokens, float *out) {
 #define CASE(BITS) if (bits == BITS) run_width(m, BITS, x, tokens, out);
     CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(8)
 }
 
+#ifndef WITHOUT_PYTHON
 /* With x [tokens, inputs], out is the weights times x, [rows, tokens]. Without, it is the weights. */
 static PyObject *apply(PyObject *module, PyObject *args) {
     Py_buffer packed, scales, biases, out, x = {0};
@@ -103,3 +107,4 @@ static PyMethodDef methods[] = {{"apply", apply, METH_VARARGS, NULL}, {NULL}};
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_packed", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__packed(void) { return PyModule_Create(&definition); }
+#endif

@@ -58,7 +58,7 @@ def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool 
     except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
         raise InputError(
             f"config.json does not describe this {config['model_type']} model: {error}"
-        ) from None
+        ) from error
     check_fit(weights, model)
     model.load_weights(list(weights.items()))
     model.eval()

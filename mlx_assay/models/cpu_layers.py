@@ -6,7 +6,7 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from mlx_assay.models import _packed
+from mlx_assay.models._packed import apply
 
 # Past this many tokens, expanding rows once for the BLAS beats unpacking them for each token.
 _FEW_TOKENS = 6
@@ -110,12 +110,12 @@ def _product(x: np.ndarray, layer: nn.Module, expert: int | tuple[()]) -> np.nda
     (tokens, inputs), outputs = x.shape, len(parts[0])
     product = np.empty((outputs, tokens), np.float32)
     if tokens <= _FEW_TOKENS:
-        _packed.apply(parts[0], parts[1], parts[2], layer.group_size, layer.bits, inputs, product, x)
+        apply(parts[0], parts[1], parts[2], layer.group_size, layer.bits, inputs, product, x)
         return product.T
     step = max(1, _EXPANDED_ELEMENTS // inputs)
     for start in range(0, outputs, step):
         packed, scales, biases = (part[start : start + step] for part in parts)
         weights = np.empty((len(packed), inputs), np.float32)
-        _packed.apply(packed, scales, biases, layer.group_size, layer.bits, inputs, weights)
+        apply(packed, scales, biases, layer.group_size, layer.bits, inputs, weights)
         np.matmul(weights, x.T, out=product[start : start + step])
     return product.T

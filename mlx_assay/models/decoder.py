@@ -1,4 +1,4 @@
-"""Activations by their names in transformers' configs."""
+"""The decoder that our language models share: its sizes, attention, layers and head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

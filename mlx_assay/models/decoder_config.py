@@ -1,4 +1,4 @@
-"""Configs of our decoders: what stock runtimes need spelled out, and what they still get wrong."""
+"""Configs of our decoders: the defaults to write for stock runtimes, and what those still get wrong."""
 
 import math
 from collections.abc import Iterator

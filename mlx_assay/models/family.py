@@ -1,4 +1,4 @@
-"""A Family holds all that is particular to an architecture."""
+"""A Family holds all that is particular to an architecture: its MLX model, config, roles and deviations."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -26,6 +26,7 @@ _ROLE_PATTERNS: dict[Role, str] = {
 
 
 def role_by_name(path: str) -> Role:
+    """The default of the `role` hook. Code that has a Family asks `family.role`."""
     return next((role for role, pattern in _ROLE_PATTERNS.items() if re.search(pattern, path)), "other")
 
 
@@ -88,6 +89,8 @@ class Family:
 
     The MLX model and the PyTorch reference take the same inputs.
     """
+    splits: bool = False
+    """Whether it can be cut into layer ranges: each layer hands the next one array, and nothing else."""
 
     def deviations(self, config: Config) -> list[Deviation]:
         """How the stock runtime departs from PyTorch on a folder with this config."""

@@ -1,20 +1,21 @@
-"""Layouts that transformers opens and a model's `sanitize` does not expect."""
+"""Accept every tensor layout that transformers opens.
+
+A model's `sanitize` knows only the layout of its family's first release. The rules here hold for any family.
+Those of a single family are in its file under `stock/`.
+"""
 
 import copy
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, repeat
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.models.fixes import Shapes, Weights, fixes_for
 from mlx_assay.models.mapping import MappedTensor, Sanitize
-
-Weights = dict[str, mx.array]
-Shapes = dict[str, tuple[int, ...]]
 
 # What older releases stored, and every runtime computes.
 _BUFFER = re.compile(
@@ -22,45 +23,27 @@ _BUFFER = re.compile(
     r"|(attn|attention)\.bias|embed_positions|num_batches_tracked)$"
 )
 
-# Tried on a name that the model has no place for.
-_RENAMES = {
-    "bailing_hybrid": {r"\.dense\.": ".o_proj."},
-    "gpt_neox": {r"\.lm_head\.": ".embed_out."},
-    "kimi_linear": {r"\.block_sparse_moe\.": ".mlp."},
-    "nanochat": {
-        r"^model\.embed_tokens": "transformer.wte",
-        r"^model\.layers": "transformer.h",
-        r"self_attn\.([qkv])_proj": r"attn.c_\1",
-        r"self_attn\.o_proj": "attn.c_proj",
-        r"mlp\.fc1": "mlp.c_fc",
-        r"mlp\.fc2": "mlp.c_proj",
-    },
-    "olmo_hybrid": {
-        r"\.attention_layer_norm": ".input_layernorm",
-        r"\.feedforward_layer_norm": ".post_attention_layernorm",
-    },
-}
 _FUSED = ".experts.gate_up_proj"
 
 
 def lenient_sanitize(model: nn.Module, config: Config) -> Sanitize:
-    """The model's own `sanitize`, with a place for what it does not know. `config` is the source's."""
-    model_type, shapes = config["model_type"], _shapes(model)
+    """The model's own `sanitize`, extended to the layouts that it does not know. `config` is the source's."""
+    fixes, shapes = fixes_for(config["model_type"]), _shapes(model)
     # Some definitions remove their head as they sanitize, and fail if they are asked again.
     untouched = copy.copy(model)
-    subjects = chain([model], map(copy.copy, repeat(untouched)))
+    copies = chain([model], map(copy.copy, repeat(untouched)))
     # Others multiply by an array of their own, which no other thread could evaluate.
     mx.eval([value for module in model.modules() for key, value in module.items() if key.endswith("_vector")])
 
     def lenient(weights: Weights) -> Weights:
-        subject = next(subjects)
-        weights = _unfused(_as_released(weights, model_type, shapes), shapes)
-        weights = getattr(subject, "sanitize", dict)(weights)
-        weights = {_placed(name, model_type, shapes): weight for name, weight in weights.items()}
+        current = next(copies)
+        weights = _unfused(fixes.relayout(_with_prefix(weights, shapes), shapes), shapes)
+        weights = getattr(current, "sanitize", dict)(weights)
+        weights = {_placed(name, fixes.renames, shapes): weight for name, weight in weights.items()}
         _stack_experts(weights, shapes)
         if (
             config.get("tie_word_embeddings")
-            and "lm_head" in subject
+            and "lm_head" in current
             and "model.embed_tokens.weight" in weights
         ):
             weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
@@ -80,61 +63,25 @@ def is_unused(name: str, config: Config) -> bool:
 
 
 def with_interleaved_codes(weights: dict[str, MappedTensor], source: Checkpoint) -> dict[str, MappedTensor]:
-    """gpt-oss interleaves the rows of its gate and up projections, which no list of spans describes."""
-    if source.config["model_type"] != "gpt_oss":
-        return weights
-    return {name: _with_expert_codes(name, weight, source) for name, weight in weights.items()}
-
-
-def _with_expert_codes(name: str, weight: MappedTensor, checkpoint: Checkpoint) -> MappedTensor:
-    source = weight.sources[0]
-    packed = checkpoint.packed.get(source)
-    if weight.packed or packed is None or packed.decoded is not checkpoint.tensors[source]:
-        return weight
-    step, first = 2 if source.endswith("gate_up_proj") else 1, int(name.endswith(".up_proj.weight"))
-
-    def rows_of(part: LazyTensor) -> LazyTensor:
-        shape = (*weight.shape[:-1], part.shape[-1])
-        return LazyTensor.by_rows(
-            shape, part.dtype, lambda a, b: part.read_rows(a * step, b * step)[first::step]
-        )
-
-    return replace(weight, packed=packed._replace(parts=tuple(map(rows_of, packed.parts))))
+    """Give weights the quantized codes that only their family knows how to find."""
+    repack = fixes_for(source.config["model_type"]).repack
+    return {name: repack(name, weight, source) for name, weight in weights.items()}
 
 
 def _shapes(model: nn.Module) -> Shapes:
     return {name: array.shape for name, array in tree_flatten(model.parameters())}
 
 
-def _as_released(weights: Weights, model_type: str, shapes: Shapes) -> Weights:
-    """The form in which a family's makers released it, which is all that `sanitize` knows."""
-    weights = dict(weights)
-    # `AutoModel` saves a tied model with no prefix.
+def _with_prefix(weights: Weights, shapes: Shapes) -> Weights:
+    """A copy. `AutoModel` saves a tied model with no `model.` before its names, which this restores."""
     if "embed_tokens.weight" in weights and "model.embed_tokens.weight" in shapes:
-        weights = {f"model.{name}": weight for name, weight in weights.items()}
-    for name in list(weights):
-        if model_type == "gpt2":
-            weights[name.removeprefix("transformer.")] = weights.pop(name)
-        elif model_type == "gpt_oss" and name.endswith((_FUSED, ".experts.down_proj")):
-            weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)
-        elif model_type == "qwen3_vl_moe" and name.endswith((_FUSED, ".experts.down_proj")):
-            # Qwen released `[experts, inputs, outputs]`. transformers saves the other order, and tells them
-            # apart by shape alone.
-            experts, hidden, inner = next(shapes[key] for key in shapes if ".switch_mlp.down_proj." in key)
-            saved = (2 * inner, hidden) if name.endswith(_FUSED) else (hidden, inner)
-            if weights[name].shape == (experts, *saved):
-                weights[name] = weights[name].swapaxes(1, 2)
-        elif model_type == "olmo_hybrid" and name.endswith(".q_conv1d.weight"):
-            # transformers saves its one convolution in equal thirds, though values are wider than keys.
-            names = [name.replace(".q_conv1d", f".{part}_conv1d") for part in "qkv"]
-            whole, keys = mx.concatenate([weights[part] for part in names]), shapes[name][0]
-            weights.update(zip(names, mx.split(whole, [keys, 2 * keys]), strict=True))
-    return weights
+        return {f"model.{name}": weight for name, weight in weights.items()}
+    return dict(weights)
 
 
-def _placed(name: str, model_type: str, shapes: Shapes) -> str:
+def _placed(name: str, renames: Mapping[str, str], shapes: Shapes) -> str:
     renamed = name
-    for pattern, replacement in _RENAMES.get(model_type, {}).items():
+    for pattern, replacement in renames.items():
         renamed = re.sub(pattern, replacement, renamed)
     return renamed if name not in shapes and renamed in shapes else name
 

@@ -7,7 +7,6 @@ can be streamed from the source's files, however large they are.
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise, starmap
@@ -22,6 +21,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.arrays import mlx_dtype, numpy_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.errors import InputError
+from mlx_assay.upstream.mlx_tracing import graph_events
 
 Sanitize = Callable[[dict[str, mx.array]], dict[str, mx.array]]
 
@@ -67,9 +67,7 @@ def trace(sanitize: Sanitize, placeholders: Mapping[str, mx.array]) -> dict[str,
         names.extend(outputs)
         return tuple(outputs.values())
 
-    events: list[dict[str, Any]] = []
-    with _without_memory_hints():
-        mx.export_function(events.append, traced, *placeholders.values())
+    events = graph_events(traced, placeholders.values())
 
     nodes: dict[str, Provenance] = {}
     for event in events:
@@ -88,17 +86,6 @@ def trace(sanitize: Sanitize, placeholders: Mapping[str, mx.array]) -> dict[str,
                 nodes[node] = Provenance(shape, dtype, sources, spans)
     outputs = next(event["outputs"] for event in events if event["type"] == "outputs")
     return {name: nodes[node] for name, (node, _, _) in zip(names, outputs, strict=True)}
-
-
-@contextmanager
-def _without_memory_hints() -> Iterator[None]:
-    """MLX cannot trace these two calls, and neither changes a value."""
-    saved = mx.contiguous, mx.eval
-    mx.contiguous, mx.eval = (lambda array, *_, **__: array), (lambda *_: None)
-    try:
-        yield
-    finally:
-        mx.contiguous, mx.eval = saved
 
 
 def _spans_after(
@@ -163,9 +150,11 @@ def map_tensors(
     try:
         origins = trace(sanitize, _placeholders(tensors))
     except KeyError as error:
-        raise InputError(f"The checkpoint lacks the tensor {error}. Download it again.") from None
+        raise InputError(f"The checkpoint lacks the tensor {error}. Download it again.") from error
     except (ValueError, IndexError, AssertionError, RuntimeError, TypeError, ArithmeticError) as error:
-        raise InputError(f"The tensors do not fit config.json ({error}). Check the config's sizes.") from None
+        raise InputError(
+            f"The tensors do not fit config.json ({error}). Check the config's sizes."
+        ) from error
 
     # Two results are kept, because threads read the end of one tensor and the start of the next together.
     compute = lru_cache(maxsize=2)(partial(_compute, sanitize, tensors))

@@ -8,6 +8,8 @@ from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models import families
 from mlx_assay.models.family import Family
+from mlx_assay.models.text.stock import text_family
+from mlx_assay.models.vision.stock import vision_family
 
 
 @cache
@@ -20,10 +22,8 @@ def own_families() -> dict[str, Family]:
 
 
 def family_for(config: Config) -> Family:
-    """Our own family for a config if we have one, and otherwise a stock definition."""
-    from mlx_assay.models.stock import stock_family
-
+    """Our own family for a config if we have one, else mlx-vlm's definition, else mlx-lm's."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise InputError("config.json has no model_type. Add the one that the model's page gives.")
-    return own_families().get(model_type) or stock_family(config)
+    return own_families().get(model_type) or vision_family(config) or text_family(config)

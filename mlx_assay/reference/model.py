@@ -1,6 +1,5 @@
-"""Build a checkpoint's transformers model without its weights."""
+"""A checkpoint's PyTorch model in float32, built without weights and then loaded a block at a time."""
 
-import copy
 import math
 import re
 import warnings
@@ -18,7 +17,11 @@ from transformers.models.auto import modeling_auto
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.errors import InputError, UntrustedCode
+from mlx_assay.models.family import Role
+from mlx_assay.models.registry import family_for
+from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
+from mlx_assay.upstream.transformers_classes import parsed_config, unlisted_causal_model
 from mlx_assay.upstream.transformers_loading import Conversions, saved_shapes
 
 T = TypeVar("T")
@@ -26,7 +29,7 @@ T = TypeVar("T")
 # Outside the blocks, only an embedding or a head of this many weights is worth loading on demand.
 _LARGE = 1 << 22
 _READ_ELEMENTS = 1 << 22
-_NOT_DECODER = re.compile(r"vision|visual|audio|connector|projector|img_")
+_BESIDE_DECODER = ("tower", "projector")
 
 
 def build_skeleton(
@@ -52,8 +55,7 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch
         return transformers.AutoModelForCausalLM.from_config(
             config, trust_remote_code=True, dtype=torch.float32, attn_implementation="eager"
         )
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(values)))
+    config = parsed_config(values)
     if "vision_config" in values and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         auto = transformers.AutoModelForImageTextToText
     elif model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -61,10 +63,8 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch
     else:
         auto = transformers.AutoModel
     build = partial(auto.from_config, trust_remote_code=False)
-    # A few causal models, such as Mistral 4's, are in no auto class's list.
-    causal = config_class.__name__.replace("Config", "ForCausalLM")
-    if auto is transformers.AutoModel and hasattr(transformers, causal):
-        build = getattr(transformers, causal)._from_config
+    if auto is transformers.AutoModel:
+        build = unlisted_causal_model(config) or build
     # SDPA needs no [heads, tokens, tokens] matrix, but it drops a soft cap without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     return build(
@@ -84,10 +84,17 @@ def best_device() -> torch.device:
 
 
 class Reference:
-    """Call `model` or any of its blocks as usual: each loads when it is called, and replaces the last one."""
+    """A PyTorch model that holds one block's weights at a time.
+
+    Call `model` or any of its blocks as usual. A block loads when it is called, and replaces the last one.
+    """
 
     def __init__(
-        self, model: torch.nn.Module, tensors: Mapping[str, LazyTensor], device: torch.device | None = None
+        self,
+        model: torch.nn.Module,
+        tensors: Mapping[str, LazyTensor],
+        role: Callable[[str], Role],
+        device: torch.device | None = None,
     ) -> None:
         self.model = model
         self.device = device or best_device()
@@ -100,7 +107,9 @@ class Reference:
             raise InputError(f"PyTorch's model needs {missing[0]}, which the source lacks. Check the source.")
 
         stacks = dict(_stacks(model))
-        decoder = max(stacks, key=lambda path: (not _NOT_DECODER.search(path), len(stacks[path])), default="")
+        decoder = max(
+            stacks, key=lambda path: (role(path) not in _BESIDE_DECODER, len(stacks[path])), default=""
+        )
         self.block_names: list[str] = stacks.get(decoder, [])
         """The decoder's blocks, in order."""
         self.tower_names = [name for path in stacks if path != decoder for name in stacks[path]]
@@ -115,7 +124,7 @@ class Reference:
             and not re.search(r"pos|wpe|out_proj", path)  # Their weights are often read without a call.
         }
         heads = [path for path in large if issubclass(large[path], torch.nn.Linear)]
-        heads = [path for path in heads if not _NOT_DECODER.search(path)]
+        heads = [path for path in heads if role(path) not in _BESIDE_DECODER]
         order = [*(path for path in large if path not in heads), *self.tower_names, *self.block_names, *heads]
 
         self._shapes = {name: value.shape for name, value in parameters.items()}
@@ -221,12 +230,7 @@ def open_reference(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
 ) -> Reference:
     """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
-    from mlx_assay.models.registry import own_families
-
-    family = own_families().get(checkpoint.config.get("model_type", ""))
-    model = build_skeleton(checkpoint, family.reference if family else None, trust_remote_code)
-    if not checkpoint.is_mlx:
-        return Reference(model, checkpoint.tensors, device)
-    from mlx_assay.reference.from_mlx import torch_tensors
-
-    return Reference(model, torch_tensors(checkpoint, saved_shapes(model)), device)
+    family = family_for(checkpoint.config)
+    model = build_skeleton(checkpoint, family.reference, trust_remote_code)
+    tensors = torch_tensors(checkpoint, saved_shapes(model)) if checkpoint.is_mlx else checkpoint.tensors
+    return Reference(model, tensors, family.role, device)

@@ -1,4 +1,7 @@
-"""Plain attention in NumPy. MLX's CPU softmax is twenty times slower, and would be a third of a run."""
+"""Patch MLX's attention with one in NumPy, for long prompts on a CPU.
+
+MLX's CPU softmax is twenty times slower than NumPy's, and would take a third of a verification.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

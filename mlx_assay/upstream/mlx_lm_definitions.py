@@ -1,4 +1,8 @@
-"""Find mlx-lm's definition of a config, without importing the package's slow parts."""
+"""Find mlx-lm's definition of a config, and the keys that it reads, from mlx-lm's source files.
+
+Its table of names is in `mlx_lm.utils`, which takes seconds to import. Nothing but a definition's source
+tells which of the keys that it accepts have an effect.
+"""
 
 import ast
 import dataclasses
@@ -10,7 +14,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.upstream.source_text import assigned_literals, package_folder
 
@@ -22,7 +25,12 @@ def model_types() -> list[str]:
     return sorted({*_definitions(), *_constants()["MODEL_REMAPPING"], *TEXT_HALVES})
 
 
-def require_definition(config: Config) -> None:
+def module_names() -> set[str]:
+    """Every file in `mlx_lm.models`, shared layers included."""
+    return {file.stem for file in _folder().glob("models/*.py")}
+
+
+def require_definition(config: dict[str, Any]) -> None:
     if definition_name(config) not in _definitions():
         model_type = config["model_type"][:80]
         nearest = difflib.get_close_matches(model_type.lower(), model_types(), cutoff=0.4)
@@ -30,7 +38,7 @@ def require_definition(config: Config) -> None:
         raise InputError(f"MLX has no definition of the model_type {model_type!r}. {hint}")
 
 
-def definition_name(config: Config) -> str:
+def definition_name(config: dict[str, Any]) -> str:
     model_type, architectures = config["model_type"], config.get("architectures")
     for (remapped, architecture), name in _constants()["MODEL_ARCHITECTURE_REMAPPING"].items():
         if remapped == model_type and isinstance(architectures, list) and architecture in architectures:
@@ -38,23 +46,23 @@ def definition_name(config: Config) -> str:
     return (_constants()["MODEL_REMAPPING"] | TEXT_HALVES).get(model_type, model_type)
 
 
-def definition(config: Config) -> ModuleType:
+def definition(config: dict[str, Any]) -> ModuleType:
     name = definition_name(config)
     try:
         return importlib.import_module(f"mlx_lm.models.{name}")
     # OLMo's definition exits when it misses a package.
-    except (ImportError, SystemExit):
-        raise InputError(f"mlx-lm's {name} needs a package that is not installed. See its source.") from None
+    except (ImportError, SystemExit) as error:
+        raise InputError(f"mlx-lm's {name} needs a package that is not installed. See its source.") from error
 
 
-def arguments(config: Config) -> dict[str, dataclasses.Field]:
+def arguments(config: dict[str, Any]) -> dict[str, dataclasses.Field]:
     """The keys that the definition takes from a config."""
     if definition_name(config) not in _definitions():
         return {}
     return {field.name: field for field in dataclasses.fields(definition(config).ModelArgs)}
 
 
-def keys_used(config: Config) -> frozenset[str]:
+def keys_used(config: dict[str, Any]) -> frozenset[str]:
     """The keys that its layers read. Many definitions take a key and then never look at it."""
     return _keys_used(definition_name(config))
 

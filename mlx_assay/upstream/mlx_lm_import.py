@@ -1,4 +1,4 @@
-"""Keep transformers out of commands that need only mlx-lm's model definitions."""
+"""Stand in for the `mlx_lm` package, whose `__init__` imports transformers and so takes seconds."""
 
 import sys
 from importlib.util import find_spec, module_from_spec

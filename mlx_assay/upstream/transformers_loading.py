@@ -1,6 +1,7 @@
-"""From a checkpoint's names to a transformers model's parameters.
+"""Map a checkpoint's tensors to a transformers model's parameters, a few at a time.
 
-This is the only file that uses transformers' internal loading functions.
+`from_pretrained` loads every weight at once. To hold one block, we call the internal functions with which
+it renames, fuses and ties tensors.
 """
 
 from collections import defaultdict

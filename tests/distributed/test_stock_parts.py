@@ -13,9 +13,11 @@ from mlx_assay.convert.split import split
 from mlx_assay.distributed.share import weight_bytes
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.parts.ranges import STOCK_TYPES
-from mlx_assay.models.stock import build_stock_model
+from mlx_assay.models.parts.ranges import splittable_types
+from mlx_assay.models.registry import own_families
+from mlx_assay.models.text.stock import build_stock_model
 
+STOCK_TYPES = [name for name in splittable_types() if name not in own_families()]
 WINDOW = 6
 CONFIG = {
     **{"vocab_size": 96, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4},

@@ -1,5 +1,6 @@
 """CLIP: the vision tower alone, or the whole model with its text tower."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -168,7 +169,7 @@ class Clip(nn.Module):
             self.logit_scale = mx.array(0.0)
 
     def __call__(self, inputs: Any = None, cache: None = None, pixel_values: Any = None) -> mx.array:
-        """The first of these that the model and its inputs give."""
+        """The most processed output that this model gives for these inputs. See `outputs` for all."""
         outputs = self.outputs(inputs, pixel_values)
         names = ("logits_per_image", "image_embeds", "text_embeds", "last_hidden_state")
         return next(outputs[name] for name in names if name in outputs)
@@ -243,15 +244,55 @@ def role(path: str) -> Role:
 
 
 def reference(checkpoint: Checkpoint) -> Any:
-    from mlx_assay.models.torch_models.clip import build_clip
+    """transformers' CLIP, in the class that the checkpoint's tensors call for."""
+    from transformers import (
+        CLIPConfig,
+        CLIPModel,
+        CLIPVisionConfig,
+        CLIPVisionModel,
+        CLIPVisionModelWithProjection,
+    )
 
-    return build_clip(checkpoint)
+    dropped = ("quantization_config", "_attn_implementation")
+    values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key not in dropped})
+    if values["model_type"] == "clip":
+        return CLIPModel(CLIPConfig.from_dict(values))
+    tower = (
+        CLIPVisionModelWithProjection if "visual_projection.weight" in checkpoint.tensors else CLIPVisionModel
+    )
+    return tower(CLIPVisionConfig.from_dict(values))
 
 
 def image_inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[str, np.ndarray]:
-    from mlx_assay.models.vision.clip_inputs import clip_inputs
+    """Square crops, and a caption for each line of the text. A vision tower alone takes no captions."""
+    from transformers import CLIPImageProcessorPil
 
-    return clip_inputs(checkpoint, translate_config(checkpoint), text, images)
+    from mlx_assay.models.vision.images import image_settings, within_ratio
+
+    config = translate_config(checkpoint)
+    side = config.get("vision_config", config)["image_size"]
+    settings = image_settings(checkpoint) or {"size": {"shortest_edge": side}, "crop_size": side}
+    processor = CLIPImageProcessorPil.from_dict(settings)
+    pixels = {"pixel_values": processor(within_ratio(images), return_tensors="np")["pixel_values"]}
+    if "text_config" not in config:
+        return pixels
+    return {"input_ids": _caption_ids(checkpoint, config["text_config"], text), **pixels}
+
+
+def _caption_ids(checkpoint: Checkpoint, config: Config, text: str) -> np.ndarray:
+    """`[captions, tokens]`. The text tower is causal, so what pads a caption after its end is never seen."""
+    from mlx_assay.checkpoint.tokenizer import load_tokenizer
+
+    captions, limit = text.strip().splitlines() or [""], config["max_position_embeddings"]
+    if checkpoint.has_tokenizer:
+        rows = load_tokenizer(checkpoint.folder())(captions, truncation=True, max_length=limit)["input_ids"]
+    else:
+        # Bytes mean nothing to the model, but they serve to compare two runs of it.
+        last = config["vocab_size"] - 1
+        end = last if config["eos_token_id"] == 2 else min(config["eos_token_id"], last)
+        rows = [[*(byte % last for byte in caption.encode()[: limit - 1]), end] for caption in captions]
+    length = max(map(len, rows))
+    return np.array([row + row[-1:] * (length - len(row)) for row in rows])
 
 
 FAMILY = Family(

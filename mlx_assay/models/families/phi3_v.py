@@ -1,8 +1,14 @@
-"""Phi-3-Vision and Phi-3.5-Vision: Phi-3, with image tokens from a CLIP tower run over tiles."""
+"""Phi-3-Vision and Phi-3.5-Vision: Phi-3, with image tokens from a CLIP tower run over tiles.
 
+In order: the MLX model, its config, the PyTorch reference, and the image processor.
+"""
+
+import copy
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -17,6 +23,13 @@ from mlx_assay.models.families.clip import VisionTower, sanitize_tower
 from mlx_assay.models.family import Deviation, Family
 from mlx_assay.models.rope import rope_settings
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_DEVIATION = (0.26862954, 0.26130258, 0.27577711)
+MAX_CROPS = 256
+_TAG = re.compile(r"<\|image_(\d{1,9})\|>")
 _VISION = "model.vision_embed_tokens."
 _VIT_L_14_336 = {
     "hidden_size": 1024,
@@ -132,10 +145,10 @@ def _measured_tower(checkpoint: Checkpoint) -> Config:
         width, _, patch, _ = shapes["embeddings.patch_embedding.weight"]
         positions = shapes["embeddings.position_embedding.weight"][0]
         intermediate = shapes["encoder.layers.0.mlp.fc1.weight"][0]
-    except (KeyError, ValueError, IndexError):
+    except (KeyError, ValueError, IndexError) as error:
         raise InputError(
             f"The checkpoint lacks a CLIP tower under {_VISION}img_processor. Download it again."
-        ) from None
+        ) from error
     return _VIT_L_14_336 | {
         "hidden_size": width,
         "intermediate_size": intermediate,
@@ -184,14 +197,183 @@ def deviations(config: Config) -> Iterator[Deviation]:
 
 
 def reference(checkpoint: Checkpoint) -> Any:
-    from mlx_assay.models.torch_models.phi3_v import build_phi3_v
+    """The PyTorch model, from transformers' CLIP and Phi-3, so that Microsoft's remote code need not run."""
+    import torch
+    from torch import nn
+    from transformers import CLIPVisionConfig, CLIPVisionModel, Phi3Config, Phi3ForCausalLM
 
-    return build_phi3_v(checkpoint.config, _measured_tower(checkpoint))
+    class TorchImageEmbedding(nn.Module):
+        def __init__(self, tower: CLIPVisionConfig, hidden: int) -> None:
+            super().__init__()
+            self.tile, self.patches = tower.image_size, tower.image_size // tower.patch_size
+            merged = 4 * tower.hidden_size
+            self.img_processor = CLIPVisionModel(tower)
+            self.glb_GN = nn.Parameter(torch.zeros(1, 1, merged))
+            self.sub_GN = nn.Parameter(torch.zeros(1, 1, 1, merged))
+            self.img_projection = nn.Sequential(
+                nn.Linear(merged, hidden), nn.GELU(), nn.Linear(hidden, hidden)
+            )
+
+        def forward(self, pixel_values: torch.Tensor, image_sizes: torch.Tensor) -> torch.Tensor:
+            """`[images, views, 3, tile, tile]` to `[all their tokens, hidden]`."""
+            tokens = []
+            for views, (height, width) in zip(pixel_values, image_sizes.tolist(), strict=True):
+                rows, columns = height // self.tile, width // self.tile
+                states = self.img_processor(
+                    views[: 1 + rows * columns], output_hidden_states=True
+                ).hidden_states
+                whole, *tiles = states[-2][:, 1:].unflatten(1, (self.patches, self.patches))
+                strips = [torch.cat(tiles[row * columns : (row + 1) * columns], dim=1) for row in range(rows)]
+                tokens += [self._lines(torch.cat(strips)), self.glb_GN[0], self._lines(whole)]
+            return self.img_projection(torch.cat(tokens))
+
+        def _lines(self, grid: torch.Tensor) -> torch.Tensor:
+            """`[height, width, channels]` to a token for each 2 × 2 block, and a separator after each row."""
+            blocks = torch.cat([grid[down::2, across::2] for down in (0, 1) for across in (0, 1)], dim=-1)
+            return torch.cat([part for row in blocks for part in (row, self.sub_GN[0, 0])])
+
+    class TorchPhi3V(Phi3ForCausalLM):
+        def __init__(self, config: Phi3Config, tower: CLIPVisionConfig) -> None:
+            super().__init__(config)
+            self.model.vision_embed_tokens = TorchImageEmbedding(tower, config.hidden_size)
+
+        def forward(
+            self,
+            input_ids: torch.Tensor | None = None,
+            pixel_values: torch.Tensor | None = None,
+            image_sizes: torch.Tensor | None = None,
+            **options: Any,
+        ) -> Any:
+            if input_ids is None or pixel_values is None:
+                return super().forward(input_ids, **options)
+            embeddings = self.model.embed_tokens(input_ids.clamp(min=0)).clone()
+            embeddings[input_ids < 0] = self.model.vision_embed_tokens(pixel_values, image_sizes)
+            return super().forward(inputs_embeds=embeddings, **options)
+
+    dropped = ("model_type", "auto_map", "_attn_implementation", "quantization_config", "vision_config")
+    values = {key: value for key, value in checkpoint.config.items() if key not in dropped} | {
+        "pad_token_id": None
+    }
+    return TorchPhi3V(
+        Phi3Config.from_dict(copy.deepcopy(values)), CLIPVisionConfig(**_measured_tower(checkpoint))
+    )
+
+
+@dataclass(frozen=True)
+class Tiler:
+    """The image processor: it makes a global view, and tiles of the image at a higher resolution."""
+
+    tile: int
+    """The side of a tile, in pixels."""
+    patch: int
+    crops: int
+    """The most tiles that an image is cut into."""
+    mean: np.ndarray
+    deviation: np.ndarray
+
+    @classmethod
+    def of(cls, tower: Config, settings: Config) -> "Tiler":
+        """From the tower's config and `preprocessor_config.json`."""
+        advice = "Mend preprocessor_config.json."
+        crops = settings.get("num_crops", 4)
+        if type(crops) is not int or not 1 <= crops <= MAX_CROPS:
+            raise InputError(f"num_crops must be a whole number from 1 to {MAX_CROPS}. {advice}")
+        try:
+            mean = np.full(3, settings.get("image_mean") or CLIP_MEAN, np.float32)
+            deviation = np.full(3, settings.get("image_std") or CLIP_DEVIATION, np.float32)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"image_mean and image_std must be three numbers each. {advice}") from error
+        if not (deviation > 0).all():
+            raise InputError(f"image_std must be positive. {advice}")
+        return cls(tower["image_size"], tower["patch_size"], crops, mean, deviation)
+
+    def cut(self, image: "Image") -> tuple[np.ndarray, tuple[int, int]]:
+        """`[crops + 1, 3, tile, tile]`, and the height and width that the tiles cover.
+
+        The global view comes first, then the tiles row by row, then zeros.
+        """
+        canvas = np.asarray(self._canvas(image.convert("RGB")), np.float32)
+        pixels = ((canvas / 255 - self.mean) / self.deviation).transpose(2, 0, 1)
+        _, height, width = pixels.shape
+        rows, columns = height // self.tile, width // self.tile
+        views = np.zeros((self.crops + 1, 3, self.tile, self.tile), np.float32)
+        views[0] = _shrink(_shrink(pixels, 2, columns), 1, rows)
+        tiles = pixels.reshape(3, rows, self.tile, columns, self.tile).transpose(1, 3, 0, 2, 4)
+        views[1 : 1 + rows * columns] = tiles.reshape(-1, 3, self.tile, self.tile)
+        return views, (height, width)
+
+    def tokens(self, height: int, width: int) -> int:
+        """The tiles and the global view, each row of both ended by a separator, with one more between."""
+        side = self.tile // self.patch // 2
+        rows, columns = side * height // self.tile, side * width // self.tile
+        return rows * (columns + 1) + 1 + side * (side + 1)
+
+    def _canvas(self, image: "Image") -> "Image":
+        """The long side fills as many tiles as `crops` allows, and the short side is padded with white."""
+        from PIL import Image
+
+        if image.width < image.height:
+            return self._canvas(image.transpose(Image.Transpose.TRANSPOSE)).transpose(
+                Image.Transpose.TRANSPOSE
+            )
+        ratio = image.width / image.height
+        columns = max(
+            count for count in range(1, self.crops + 1) if count * math.ceil(count / ratio) <= self.crops
+        )
+        width = columns * self.tile
+        height = max(int(width / ratio), 1)
+        canvas = Image.new("RGB", (width, math.ceil(height / self.tile) * self.tile), "white")
+        canvas.paste(
+            image.resize((width, height), Image.Resampling.BILINEAR), (0, (canvas.height - height) // 2)
+        )
+        return canvas
+
+
+def _shrink(pixels: np.ndarray, axis: int, factor: int) -> np.ndarray:
+    """PyTorch's bicubic resize (a = -0.75, no antialiasing) by a whole factor. Pillow's differs in both.
+
+    With an odd factor each sample falls on a pixel, and with an even one midway between two.
+    """
+    middles = np.arange(factor // 2, pixels.shape[axis], factor)
+    if factor % 2:
+        return pixels.take(middles, axis)
+    before, left, right, after = (pixels.take(middles + step, axis, mode="clip") for step in (-2, -1, 0, 1))
+    return (left + right) * np.float32(19 / 32) - (before + after) * np.float32(3 / 32)
+
+
+def with_image_tags(text: str, images: int) -> str:
+    """A text that does not place its images with `<|image_1|>` and so on gets them at its start."""
+    tagged = {int(number) for number in _TAG.findall(text)}
+    if not tagged:
+        return "".join(f"<|image_{number + 1}|>\n" for number in range(images)) + text
+    if tagged != set(range(1, images + 1)):
+        raise InputError(
+            f"The prompt's image tags are {sorted(tagged)}, and the number of images is {images}. "
+            "Tag each image, from <|image_1|> on, or none."
+        )
+    return text
+
+
+def tiled_inputs(
+    tiler: Tiler, prompt: str, images: Sequence["Image"], encode: Callable[[str], list[int]]
+) -> dict[str, np.ndarray]:
+    """The k-th tag becomes as many ids of -k as its image takes, and its views come k-th.
+
+    Each stretch of text is encoded on its own, as in training, so that BOS comes again after an image.
+    """
+    first, *rest = _TAG.split(prompt)
+    ids, views, sizes = encode(first), [], []
+    for number, text in zip(rest[::2], rest[1::2], strict=True):
+        pixels, size = tiler.cut(images[int(number) - 1])
+        views.append(pixels)
+        sizes.append(size)
+        ids += [-len(views)] * tiler.tokens(*size) + encode(text)
+    seen = {"pixel_values": np.stack(views), "image_sizes": np.array(sizes)} if views else {}
+    return {"input_ids": np.array([ids]), **seen}
 
 
 def image_inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[str, np.ndarray]:
     from mlx_assay.checkpoint.tokenizer import load_tokenizer
-    from mlx_assay.models.vision.hd_tiles import Tiler, tiled_inputs, with_image_tags
     from mlx_assay.models.vision.images import image_settings
 
     tiler = Tiler.of(_measured_tower(checkpoint), image_settings(checkpoint))
@@ -217,4 +399,5 @@ FAMILY = Family(
     runtime="mlx-vlm",
     stock_differences=deviations,
     image_inputs=image_inputs,
+    splits=True,
 )

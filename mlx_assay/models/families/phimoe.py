@@ -1,5 +1,6 @@
 """Phi-3.5-MoE: sparsemixer routing over stacked experts, with LayerNorm and biases."""
 
+import copy
 from typing import Any
 
 import mlx.core as mx
@@ -128,11 +129,26 @@ def translate_config(checkpoint: Checkpoint) -> Config:
 
 
 def reference(checkpoint: Checkpoint) -> Any:
-    from mlx_assay.models.torch_models.phimoe import build_phimoe
+    """transformers' Phimoe, with LongRoPE's long factors restored."""
+    import torch
+    from transformers import AutoModelForCausalLM, PhimoeConfig
 
-    return build_phimoe(checkpoint.config)
+    from mlx_assay.upstream.transformers_classes import use_stored_frequencies
+
+    dropped = ("quantization_config", "auto_map")
+    values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key not in dropped})
+    model = AutoModelForCausalLM.from_config(
+        PhimoeConfig.from_dict(values), dtype=torch.float32, experts_implementation="eager"
+    )
+    use_stored_frequencies(model.model.rotary_emb)
+    return model
 
 
 FAMILY = Family(
-    ("phimoe",), PhiMoE, translate_config, reference=reference, stock_differences=decoder_deviations
+    ("phimoe",),
+    PhiMoE,
+    translate_config,
+    reference=reference,
+    stock_differences=decoder_deviations,
+    splits=True,
 )

@@ -1,4 +1,8 @@
-"""Some layers of an mlx-lm model, run by its own forward code so that masks and scales stay its own."""
+"""A range of a model's layers, run as a model of its own.
+
+An mlx-lm model is run by its own forward code, with the absent layers replaced, so that its masks and
+scales stay its own.
+"""
 
 from dataclasses import replace
 from typing import Any

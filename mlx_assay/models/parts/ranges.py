@@ -1,4 +1,4 @@
-"""A run of a model's layers, and the tensors that go with it."""
+"""Which models can be cut into layer ranges, which tensors a range holds, and a part's part.json."""
 
 import re
 from collections.abc import Collection
@@ -7,13 +7,8 @@ from dataclasses import asdict, dataclass
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.text import check_format
 from mlx_assay.errors import InputError
-
-OWN_TYPES = ("llama", "mistral", "phi3", "phimoe", "phi3_v")
-# Each of these hands one array from layer to layer, and nothing else. A test runs every one in parts.
-STOCK_TYPES = (
-    *("deepseek_v2", "deepseek_v3", "gemma2", "gemma3_text", "glm4_moe", "gpt_oss", "granite"),
-    *("granitemoe", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-)
+from mlx_assay.models.fixes import fixes_for, types_with_fixes
+from mlx_assay.models.registry import own_families
 
 PART_FILE = "part.json"
 PART_FOLDERS = "part-*-of-*"
@@ -26,10 +21,19 @@ def layer_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def splittable_types() -> list[str]:
+    return sorted(filter(_splits, {*own_families(), *types_with_fixes()}))
+
+
+def _splits(model_type: str) -> bool:
+    return (own_families().get(model_type) or fixes_for(model_type)).splits
+
+
 def depth_of(config: Config) -> int:
-    """The layers of a model that can be cut into parts."""
-    if (model_type := config.get("model_type")) not in OWN_TYPES + STOCK_TYPES:
-        known = ", ".join(sorted(OWN_TYPES + STOCK_TYPES))
+    """The number of layers. A model that cannot be cut into parts is refused."""
+    model_type = config.get("model_type")
+    if not _splits(str(model_type)):
+        known = ", ".join(splittable_types())
         raise InputError(f"The type {model_type} cannot be cut into layer ranges. These can: {known}.")
     depth = config.get("num_hidden_layers")
     if type(depth) is not int or depth < 1:

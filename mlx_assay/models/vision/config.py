@@ -12,9 +12,8 @@ from mlx_vlm.utils import get_model_and_args
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
+from mlx_assay.models.fixes import fixes_for
 
-# mlx-vlm reads these models' text settings from the top level only, where transformers 4 had them.
-_FLAT = ("qwen2_vl", "qwen2_5_vl")
 _READ_BY_US = ("rope_parameters", "image_grid_pinpoints")
 
 
@@ -26,25 +25,16 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     config = portable_config(dataclasses.replace(checkpoint, config=config))
     model_type, text, vision = config["model_type"], config.get("text_config"), config.get("vision_config")
     if isinstance(text, dict):
-        if model_type == "internvl" and text.get("model_type") != "qwen3":
-            decoder = str(text.get("model_type"))[:80]
-            raise InputError(
-                f"mlx-vlm's internvl has a qwen3 decoder, and this one's is {decoder}. "
-                "Convert the release whose model_type is internvl_chat."
-            )
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
         if "mrope_section" in rope:
             kind = rope.get("type") or rope.get("rope_type") or "default"
             text["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"} | {"type": kind}
         if "rope_local_base_freq" in text and "rope_theta" in text:
             text["rope_global_base_freq"] = text["rope_theta"]
-        if model_type in _FLAT:
-            config = config | text | {"model_type": model_type}
-            config = {key: config[key] for key in config if key not in ("text_config", "rope_parameters")}
-    # mlx-vlm knows Qwen's towers by the names that transformers 4 gave them.
+    # mlx-vlm knows the tower of every Qwen model by the name that transformers 4 gave it.
     if model_type.startswith("qwen") and vision and vision.get("model_type") == f"{model_type}_vision":
         vision["model_type"] = model_type
-    return config
+    return fixes_for(model_type).spell_for_vlm(config)
 
 
 def _with_defaults(config: Config, definition: ModuleType) -> Config:
@@ -54,7 +44,7 @@ def _with_defaults(config: Config, definition: ModuleType) -> Config:
     # Its validators raise classes of their own.
     except Exception as error:
         cause = " ".join(str(error).split())
-        raise InputError(f"config.json does not describe a {config['model_type']} model: {cause}") from None
+        raise InputError(f"config.json does not describe a {config['model_type']} model: {cause}") from error
     full = _values(parsed)
     text = full.get("text_config") or {}
     filled = _filled(config, definition.ModelConfig, full, text)

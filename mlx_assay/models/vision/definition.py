@@ -1,7 +1,7 @@
-"""An mlx-vlm model, called and converted as our own are."""
+"""An mlx-vlm model, wrapped so that it is called, and takes its tensors, as our own models do."""
 
-import copy
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,43 +16,29 @@ from mlx_vlm.models.cache import make_prompt_cache
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.models.vision import llava_next
-from mlx_assay.models.vision.names import with_model_names
+from mlx_assay.models.fixes import fixes_for
+from mlx_assay.upstream.mlx_vlm_models import open_definition, prompt_logits, sanitized
 
-_PARTS = {"vision": "VisionModel", "text": "LanguageModel", "audio": "AudioModel"}
+# Versions of transformers add and remove these levels of a tensor's name. mlx-vlm knows only some versions.
+_WRAPPERS = {"model", "vision_model", "language_model"}
 
 
 def build_model(config: Config) -> nn.Module:
     """A subclass of the stock model, so that every parameter keeps its path."""
-    definition, _ = utils.get_model_and_args(config)
-    if not hasattr(definition.Model, "get_input_embeddings"):
-        raise InputError(f"{config['model_type']!r} is not a vision-language model. Convert it with mlx-vlm.")
-    values = copy.deepcopy(config)
-    values.setdefault("text_config", values.pop("llm_config", {}))
-    values = {"vision_config": {}, "audio_config": {}} | values
-    sections = [*_PARTS, "perceiver", "projector"]
-    settings = utils.update_module_configs(
-        definition.ModelConfig.from_dict(values), definition, values, sections
-    )
-    # mlx-vlm sanitizes with the whole model, and then with a new copy of each part.
-    parts = [
-        getattr(definition, part)(getattr(settings, f"{section}_config"))
-        for section, part in _PARTS.items()
-        if hasattr(getattr(definition, part, None), "sanitize")
-        and getattr(settings, f"{section}_config", None) is not None
-    ]
-    tied = any(section.get("tie_word_embeddings") for section in (values, values["text_config"]))
+    definition, settings, parts = open_definition(config)
+    text = config.get("text_config", config.get("llm_config", {}))
+    tied = any(section.get("tie_word_embeddings") for section in (config, text))
+    embed_images = fixes_for(config["model_type"]).embed_images
 
     class Model(definition.Model):  # type: ignore[name-defined]
         def __call__(self, inputs: mx.array, cache: list[Any] | None = None, **seen: Any) -> mx.array:
             """Ids `[batch, tokens]`, with `pixel_values` and the processor's other arrays, to logits."""
             language = super().__call__ if self.language_model is self else self.language_model
-            return _logits(self, language, inputs, cache, seen)
+            return prompt_logits(self, language, inputs, cache, seen)
 
         def get_input_embeddings(self, ids: mx.array, pixels: mx.array | None = None, **seen: Any) -> Any:
-            if config["model_type"] == "llava_next" and pixels is not None:
-                grids, sizes = config["image_grid_pinpoints"], seen["image_sizes"]
-                return InputEmbeddingsFeatures(llava_next.embed(self, grids, ids, pixels, sizes))
+            if embed_images and pixels is not None:
+                return InputEmbeddingsFeatures(embed_images(self, config, ids, pixels, **seen))
             return super().get_input_embeddings(ids, pixels, **seen)
 
         def make_cache(self) -> list[Any]:
@@ -60,53 +46,54 @@ def build_model(config: Config) -> nn.Module:
             return make_prompt_cache(language)
 
         def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-            for owner in (super(), *parts):
-                weights = utils.sanitize_weights(owner, weights)
-            return with_model_names(weights, names, tied=tied)
+            return _with_model_names(sanitized(weights, super(), *parts), names, tied=tied)
 
     model = Model(settings)
     names = [name for name, _ in tree_flatten(model.parameters())]
     return model
 
 
-def _logits(
-    model: nn.Module,
-    language: Callable[..., Any],
-    ids: mx.array,
-    cache: list[Any] | None,
-    seen: dict[str, Any],
-) -> mx.array:
-    """The calls that mlx-vlm's `generate` makes. It passes by a model's own `__call__`, and those vary."""
-    seen = {name: mx.array(value) for name, value in seen.items() if value is not None}
-    carried = getattr(cache[0], "carried", None) if cache else None
-    if carried is not None and not seen:
-        return language(ids, cache=cache, **carried).logits
-    pixels = seen.pop("pixel_values", None)
-    features = model.get_input_embeddings(ids, pixels, mask=mx.ones(ids.shape, mx.int32), **seen).to_dict()
-    seen |= {name: value for name, value in features.items() if value is not None}
-    if "decoder_inputs_embeds" in seen:
-        raise InputError(
-            "This is an encoder-decoder model. Convert it with --no-verify, and run it in mlx-vlm."
-        )
-    # These count from 0, whereas a saved prompt's cache starts later and a padded row's earlier.
-    offsets = [layer.offset for layer in cache or () if hasattr(layer, "offset")]
-    if offsets and "position_ids" in seen:
-        seen["position_ids"] = seen["position_ids"] + mx.array(offsets[0]).reshape(-1, 1)
-    output = language(ids, cache=cache, **seen)
-    if cache:
-        states = output.cross_attention_states
-        cache[0].carried = {} if states is None else {"cross_attention_states": states}
-    return output.logits
+def _with_model_names(
+    weights: dict[str, mx.array], names: Sequence[str], *, tied: bool
+) -> dict[str, mx.array]:
+    """A stray tensor takes the one free name that differs from its own only by wrappers."""
+    free = defaultdict(list)
+    for name in names:
+        if name not in weights:
+            free[_core(name)].append(name)
+    weights, known = dict(weights), set(names)
+    for name in [name for name in weights if name not in known]:
+        if len(free[_core(name)]) == 1:
+            weights[free[_core(name)].pop()] = weights.pop(name)
+    if tied:
+        _settle_head(weights, names)
+    return weights
+
+
+def _core(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def _settle_head(weights: dict[str, mx.array], names: Sequence[str]) -> None:
+    """Some definitions always have a head, and some sources store a tied one."""
+    embeddings = [name for name in weights if _core(name) == "embed_tokens.weight"]
+    heads = [name for name in names if _core(name) == "lm_head.weight"]
+    if not heads:
+        for name in [name for name in weights if _core(name) == "lm_head.weight"]:
+            del weights[name]
+    elif embeddings:
+        weights.setdefault(heads[0], weights[embeddings[0]])
 
 
 def unmodified_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
+    """Float32 logits `[batch, tokens, vocabulary]` from mlx-vlm's own class, with none of our fixes."""
     try:
         model = expand_to_float32(utils.load_model(folder, lazy=True))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"mlx-vlm cannot open {folder}: {cause}") from None
+        raise InputError(f"mlx-vlm cannot open {folder}: {cause}") from error
     seen = {name: value for name, value in inputs.items() if name != "input_ids"}
-    logits = _logits(model, model.language_model, mx.array(inputs["input_ids"]), None, seen)
+    logits = prompt_logits(model, model.language_model, mx.array(inputs["input_ids"]), None, seen)
     if logits.shape[:2] != inputs["input_ids"].shape:
         raise InputError(
             f"mlx-vlm makes {logits.shape[1]} tokens of this prompt's {inputs['input_ids'].size}."

@@ -34,16 +34,16 @@ def open_image(path: str | Path) -> Image.Image:
             if image.mode == "F":
                 raise InputError(f"{path} holds floats, whose range is unknown. Save it as PNG or JPEG.")
             return _rgb(ImageOps.exif_transpose(image))
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
+    except Image.DecompressionBombError as error:
+        raise too_large from error
+    except UnidentifiedImageError as error:
         raise InputError(
             f"{path} is not an image in a known format ({', '.join(_FORMATS)}). Save it as PNG or JPEG."
-        ) from None
+        ) from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         if reason := getattr(error, "strerror", None):
-            raise InputError(f"Cannot read {path}: {reason}.") from None
-        raise InputError(f"{path} is a damaged image ({error}). Save or download it again.") from None
+            raise InputError(f"Cannot read {path}: {reason}.") from error
+        raise InputError(f"{path} is a damaged image ({error}). Save or download it again.") from error
 
 
 def _rgb(image: Image.Image) -> Image.Image:

@@ -16,6 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.vision.images import within_ratio
+from mlx_assay.upstream.transformers_classes import still_image_processor
 
 # SmolVLM's own needs a further package for video, and treats images as the one that it extends.
 _STAND_INS = {"SmolVLMProcessor": "Idefics3Processor"}
@@ -48,16 +49,9 @@ def _processor_class(checkpoint: Checkpoint) -> Any:
 
 
 def _by_transformers(stock: Any, checkpoint: Checkpoint, text: str, images: list[Image.Image]) -> Any:
-    def check_argument(self: Any, name: str, argument: Any) -> None:
-        if name != "video_processor":
-            stock.check_argument_for_proper_class(self, name, argument)
-
-    # The name stays, since transformers chooses some tokenizers by it.
-    still: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check_argument})
-    # Video processors need torchvision, and a still image never reaches one.
-    video: dict[str, Any] = {"video_processor": {}} if "video_processor" in stock.get_attributes() else {}
+    folder = checkpoint.folder()
     with _loading(checkpoint):
-        processor = still.from_pretrained(checkpoint.folder(), trust_remote_code=False, **video)
+        processor = still_image_processor(stock, folder)
     with _processing():
         if not processor.chat_template:
             tags = "" if (tag := str(processor.image_token)) in text else tag * len(images)
@@ -126,4 +120,4 @@ def _explained(problem: str, advice: str) -> Iterator[None]:
     # Processors, Jinja and the tokenizers library raise all kinds, down to plain Exception.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise InputError(f"{problem}: {cause}. {advice}") from None
+        raise InputError(f"{problem}: {cause}. {advice}") from error

@@ -1,9 +1,7 @@
-"""Families that run on mlx-vlm's own definitions. It is slow to import, and so is imported late."""
+"""The Family of a model that mlx-vlm defines. mlx-vlm is slow to import, so the hooks import it late."""
 
-import ast
 import re
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,33 +10,21 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import SMALL_ERROR, Deviation, Family, Role, role_by_name
-from mlx_assay.upstream.source_text import assigned_literals, package_folder
+from mlx_assay.models.family import Deviation, Family, Role, role_by_name
+from mlx_assay.models.fixes import fixes_for
+from mlx_assay.upstream.mlx_lm_definitions import module_names
+from mlx_assay.upstream.mlx_vlm_definitions import has_vision_definition, is_installed
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
-_DIFFERENCES = {
-    "llava_next": ["mlx-vlm lays out this model's image tokens differently from PyTorch"],
-    "gemma3": [
-        Deviation("embedding-scale", "mlx-vlm", "rounds the embedding's scale to bfloat16", 0, SMALL_ERROR)
-    ],
-    "qwen3_vl_moe": [
-        Deviation("gelu-form", "mlx-vlm", "swaps GELU's exact and tanh forms in the tower", 0, SMALL_ERROR)
-    ],
-}
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
 
 
 def vision_family(config: Config) -> Family | None:
     """mlx-vlm's definition of a model that sees. mlx-lm defines some of them too, but drops their towers."""
     model_type, sees = config["model_type"], any(config.get(key) for key in _VISION_KEYS)
-    package = package_folder("mlx_vlm")
-    if package is None:
-        if sees:
-            raise InputError(f"{model_type!r} is a vision model. {_INSTALL}")
-        return None
-    if not sees and model_type in _text_definitions():
-        return None
-    if _aliases(package).get(model_type.lower(), model_type.lower()) not in _definitions(package):
+    if sees and not is_installed():
+        raise InputError(f"{model_type!r} is a vision model. {_INSTALL}")
+    if (not sees and model_type in module_names()) or not has_vision_definition(model_type):
         return None
     return Family(
         (model_type,),
@@ -46,29 +32,15 @@ def vision_family(config: Config) -> Family | None:
         _translate_config,
         _role,
         runtime="mlx-vlm",
-        stock_differences=lambda _: _DIFFERENCES.get(model_type, []),
+        stock_differences=_deviations,
         image_inputs=_inputs,
     )
 
 
-@cache
-def _aliases(package: Path) -> dict[str, str]:
-    return assigned_literals(ast.parse((package / "utils.py").read_bytes()).body)["MODEL_REMAPPING"]
-
-
-@cache
-def _definitions(package: Path) -> frozenset[str]:
-    """It also defines text models, which have no tower."""
-    return frozenset(
-        file.parent.name
-        for file in package.glob("models/*/__init__.py")
-        if file.with_name("vision.py").exists() or b"VisionConfig" in file.read_bytes()
-    )
-
-
-def _text_definitions() -> set[str]:
-    package = package_folder("mlx_lm")
-    return {file.stem for file in package.glob("models/*.py")} if package else set()
+def _deviations(config: Config) -> list[Deviation]:
+    return [
+        found for found in fixes_for(config["model_type"]).deviations(config) if found.runtime == "mlx-vlm"
+    ]
 
 
 def _role(path: str) -> Role:
@@ -98,7 +70,7 @@ def _inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[st
 
 def stock_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """Float32 logits, `[batch, tokens, vocabulary]`, from a folder as mlx-vlm opens and runs it."""
-    if package_folder("mlx_vlm") is None:
+    if not is_installed():
         raise InputError(f"mlx-vlm is not installed. {_INSTALL}")
     from mlx_assay.models.vision.definition import unmodified_logits
 

@@ -1,0 +1,128 @@
+"""What one stock family needs beyond the general rules, and the helpers that several families share.
+
+A stock family is one that mlx-lm or mlx-vlm defines. Most need nothing. One that does has the file
+`stock/<model_type>.py`, which exports `FIXES`, and is imported only when a config names that type.
+"""
+
+import importlib
+import math
+import pkgutil
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Literal
+
+import mlx.core as mx
+
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.errors import InputError
+from mlx_assay.models import stock
+from mlx_assay.models.family import SMALL_ERROR, Deviation
+from mlx_assay.models.mapping import MappedTensor
+
+Weights = dict[str, mx.array]
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fixes:
+    refusal: Callable[[Config], str | None] = lambda config: None
+    """The error message, if mlx-lm's definition of this name cannot run this config."""
+    spell: Callable[[Config], Config] = lambda config: {}
+    """The keys to write for mlx-lm. It is given the source's config with transformers' defaults."""
+    spell_for_vlm: Callable[[Config], Config] = lambda config: config
+    """The whole config for mlx-vlm. It is given the result of the general rules."""
+
+    relayout: Callable[[Weights, Shapes], Weights] = lambda weights, shapes: weights
+    """A source's tensors in the form that the definition's `sanitize` expects. `shapes` are the model's."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """Regular expressions and their replacements, tried on a tensor that the model has no place for."""
+    repack: Callable[[str, MappedTensor, Checkpoint], MappedTensor] = lambda name, weight, source: weight
+    """Gives a weight its source's quantized codes, where tracing `sanitize` cannot find them."""
+
+    deviations: Callable[[Config], Iterable[Deviation]] = lambda config: ()
+    """How either runtime departs from PyTorch, beyond what `text/stock.py` finds for any family."""
+    overrides: tuple[str, ...] = ()
+    """The ids of general deviations that do not apply, because `deviations` decides them."""
+    only_scaling: str | None = None
+    """The one kind of RoPE scaling that mlx-lm's definition applies, if it ignores the others."""
+
+    embed_images: Callable[..., mx.array] | None = None
+    """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
+    splits: bool = False
+    """As `Family.splits`."""
+
+
+def fixes_for(model_type: str) -> Fixes:
+    # The type comes from a stranger's config, and must not be able to name any other module.
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,79}", model_type):
+        return Fixes()
+    module = f"{stock.__name__}.{model_type.replace('-', '_')}"
+    return importlib.import_module(module).FIXES if find_spec(module) else Fixes()
+
+
+def types_with_fixes() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(stock.__path__)]
+
+
+def unless_given(config: Config, **values: object) -> Config:
+    """Those of the values whose keys the config lacks, or sets to null."""
+    return {key: value for key, value in values.items() if config.get(key) is None}
+
+
+def entries_equal(config: Config, key: str, kind: str) -> list[bool]:
+    """For a key that lists a kind for each layer, whether each layer is of this kind."""
+    return [entry == kind for entry in config.get(key) or ()]
+
+
+def dense_layers(config: Config) -> Config:
+    """For definitions that count the leading dense layers, where transformers lists each layer's kind."""
+    dense = entries_equal(config, "mlp_layer_types", "dense")
+    return {"first_k_dense_replace": sum(dense)} if dense else {}
+
+
+def window_period(config: Config) -> Config:
+    """For definitions that put a full layer at the end of each period, and ignore layer_types."""
+    full = entries_equal(config, "layer_types", "full_attention")
+    if not full:
+        return {}
+    period = full.index(True) + 1 if any(full) else len(full) + 1
+    if full != [(index + 1) % period == 0 for index in range(len(full))] or not any(full):
+        raise InputError(f"mlx-lm's {config['model_type']} needs a full-attention layer at even intervals.")
+    return {"sliding_window_pattern": period}
+
+
+def nested_rope(config: Config) -> Config:
+    """For definitions that read only transformers 5's keys."""
+    flat = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    return unless_given(
+        config, rope_parameters=(config.get("rope_scaling") or {"rope_type": "default"}) | flat
+    )
+
+
+def fixed_gelu(config: Config, form: Literal["exact", "tanh"]) -> Iterator[Deviation]:
+    """For a definition that runs one form of GELU, whatever the config says."""
+    wants_exact = "gelu" in (config.get("hidden_act"), config.get("activation_function"))
+    if wants_exact != (form == "exact"):
+        words = f"runs GELU's {form} form in place of the other"
+        yield Deviation("gelu-form", "mlx-lm", words, tolerance=SMALL_ERROR)
+
+
+def rounded_embedding_scale(config: Config) -> Iterator[Deviation]:
+    """For a definition that rounds sqrt(hidden_size), which is harmless only if that is a whole number."""
+    hidden = config.get("hidden_size")
+    if type(hidden) is int and math.isqrt(hidden) ** 2 != hidden:
+        words = "rounds the embedding's scale differently from PyTorch in float32"
+        yield Deviation("embedding-scale", "mlx-lm", words, tolerance=SMALL_ERROR)
+
+
+def sliding_window(config: Config) -> Iterator[Deviation]:
+    """For a definition that ignores the window. That matters if a layer has one, shorter than the context."""
+    window, kinds = config.get("sliding_window"), config.get("layer_types")
+    context = config.get("max_position_embeddings")
+    slides = (
+        "sliding_attention" in kinds if isinstance(kinds, list) else config.get("use_sliding_window", True)
+    )
+    if slides and type(window) is int and 0 < window < (context if type(context) is int else math.inf):
+        yield Deviation("sliding-window", "mlx-lm", "ignores this model's sliding window", from_tokens=window)

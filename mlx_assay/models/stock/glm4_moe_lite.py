@@ -1,0 +1,8 @@
+"""GLM-4 MoE Lite: mlx-lm counts the dense layers."""
+
+from mlx_assay.models.fixes import (
+    Fixes,
+    dense_layers,
+)
+
+FIXES = Fixes(spell=dense_layers)

@@ -1,0 +1,15 @@
+"""GPT-2: mlx-lm expects OpenAI's release, whose tensors have no prefix."""
+
+from mlx_assay.models.fixes import (
+    Fixes,
+    Shapes,
+    Weights,
+    unless_given,
+)
+
+
+def relayout(weights: Weights, shapes: Shapes) -> Weights:
+    return {name.removeprefix("transformer."): weight for name, weight in weights.items()}
+
+
+FIXES = Fixes(spell=lambda config: unless_given(config, n_ctx=config["n_positions"]), relayout=relayout)

@@ -1,0 +1,8 @@
+"""Mistral 4: mlx-lm reads only `rope_parameters`."""
+
+from mlx_assay.models.fixes import (
+    Fixes,
+    nested_rope,
+)
+
+FIXES = Fixes(spell=nested_rope)

@@ -1,0 +1,1 @@
+"""The general rules for text families that run on mlx-lm's definitions."""

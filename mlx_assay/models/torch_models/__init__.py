@@ -1,1 +1,0 @@
-"""PyTorch references for the families that transformers lacks or gets wrong, built from its parts."""

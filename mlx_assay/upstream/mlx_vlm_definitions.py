@@ -1,0 +1,31 @@
+"""Tell which models mlx-vlm defines from its source files, since importing it takes seconds."""
+
+import ast
+from functools import cache
+from pathlib import Path
+
+from mlx_assay.upstream.source_text import assigned_literals, package_folder
+
+
+def is_installed() -> bool:
+    return package_folder("mlx_vlm") is not None
+
+
+def has_vision_definition(model_type: str) -> bool:
+    package, name = package_folder("mlx_vlm"), model_type.lower()
+    return package is not None and _aliases(package).get(name, name) in _definitions(package)
+
+
+@cache
+def _aliases(package: Path) -> dict[str, str]:
+    return assigned_literals(ast.parse((package / "utils.py").read_bytes()).body)["MODEL_REMAPPING"]
+
+
+@cache
+def _definitions(package: Path) -> frozenset[str]:
+    """Those with a tower. mlx-vlm also defines text models."""
+    return frozenset(
+        file.parent.name
+        for file in package.glob("models/*/__init__.py")
+        if file.with_name("vision.py").exists() or b"VisionConfig" in file.read_bytes()
+    )
