@@ -24,7 +24,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def mean_kl(reference: np.ndarray, model: np.ndarray) -> float:
-    """In float64, for differences too small for float32's sums."""
+    """The mean KL(reference ‖ model) for logits `[tokens, vocabulary]`. float64 keeps tiny values exact."""
     total = 0.0
     with np.errstate(all="ignore"):
         for row in range(0, len(model), CHUNK_ROWS):
@@ -34,7 +34,7 @@ def mean_kl(reference: np.ndarray, model: np.ndarray) -> float:
 
 
 def typical_error(got: np.ndarray, right: np.ndarray) -> float:
-    """A few tokens that change experts must not decide it."""
+    """The mean relative error, clipped at its 80th percentile: a few tokens may change experts."""
     errors = token_errors(got, right)
     return (
         float(np.minimum(errors, np.quantile(errors, 0.8, method="lower")).mean())
@@ -44,7 +44,10 @@ def typical_error(got: np.ndarray, right: np.ndarray) -> float:
 
 
 def interval(blocks: Sequence[tuple[int, float]]) -> tuple[float, float]:
-    """95% for the mean. Neighbouring tokens are not independent, so whole runs of text are resampled."""
+    """A 95% bootstrap interval of the mean, from the `(tokens, mean)` of each run of text.
+
+    Neighbouring tokens are not independent, so whole runs are resampled.
+    """
     tokens, means = np.array(blocks).T
     drawn = np.random.default_rng(0).integers(len(blocks), size=(_RESAMPLES, len(blocks)))
     low, high = np.quantile((tokens * means)[drawn].sum(1) / tokens[drawn].sum(1), [0.025, 0.975])

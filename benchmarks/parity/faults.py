@@ -13,10 +13,11 @@ from itertools import product
 from pathlib import Path
 
 from mlx_assay.convert import convert
+from mlx_assay.reference.cache import reference_cache
 from mlx_assay.verify import Report
-from mlx_assay.verify.api import open_folder, paired
-from mlx_assay.verify.context import ProbeOptions
-from mlx_assay.verify.examine import examine
+from mlx_assay.verify.api import examine, open_folder, paired
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.report.schema import VerifySettings
 from tests import tiny
 from tests.verify.faults import FAULTS, SOURCES, Workshop, grade
@@ -27,8 +28,8 @@ CALIBRATION = Path(argparse.__file__).read_text(encoding="utf-8")[:4096]
 
 def judged(folder: Path, source: Path) -> Report:
     """`verify` without its page, whose plots take longer than a tiny model's checks."""
-    with paired(open_folder(folder), source, None) as subject:
-        return examine(subject, source.parent, ProbeOptions(), VerifySettings())
+    with paired(open_folder(folder), source, None) as pair, reference_cache() as cache:
+        return examine(Context(pair, cache, ProbeOptions(), VerifySettings()))
 
 
 def broken(shop: Workshop, family: str, widths: list[int]) -> Iterator[tuple[str, tuple[bool, ...]]]:

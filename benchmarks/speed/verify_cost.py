@@ -15,7 +15,7 @@ from benchmarks.speed import measure, warm
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert import convert
-from mlx_assay.tasks.probes import built_in_windows
+from mlx_assay.tasks.text import built_in_windows
 
 ROUNDS = 3
 _PLAIN = """

@@ -1,3 +1,5 @@
+"""`mlx-assay compare`: rank folders of one source by size and KL."""
+
 from itertools import pairwise
 from typing import Any
 

@@ -1,3 +1,5 @@
+"""`mlx-assay verify`: compare a folder with its PyTorch source."""
+
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -32,10 +34,10 @@ def probe_flags(command: Any) -> Any:
 @click.argument("folder", metavar="DIR")
 @probe_flags
 @click.option(
-    "--max-kl", type=float, metavar="X", help="The most loss that passes, in nats.  [default: 0.75]"
+    "--max-kl", type=float, metavar="X", help="The highest KL that passes, in nats.  [default: 0.75]"
 )
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
-@click.option("--long", is_flag=True, help="Go past the sliding window and the RoPE limit, however slow.")
+@click.option("--long", is_flag=True, help="Test prompts past the sliding window and RoPE limit.")
 @click.option("--stream", is_flag=True, help="Keep at most two of the source's weight files on disk.")
 @click.option(
     "--parallel",
@@ -66,7 +68,7 @@ def command(folder: str, parallel: str, as_json: bool, **flags: Any) -> None:
 
 
 def print_report(report: "Report") -> None:
-    """The short form. Its last line is the verdict."""
+    """Print a summary of the report. The last line is the verdict."""
     size = format_bytes(report.bytes)
     rows = {"Size": f"{size}, {report.bits_per_weight:.2f} bits a weight" if report.bits_per_weight else size}
     error = report.conversion.max_abs_error

@@ -15,8 +15,8 @@ from mlx_assay.log import notice
 from mlx_assay.verify import verify
 from mlx_assay.verify.api import write_report
 from mlx_assay.verify.identity import source_stamp
+from mlx_assay.verify.report.consistency import contradiction
 from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, file_hashes, read_report
-from mlx_assay.verify.verdict import contradiction
 
 # A layer's relative error, or a KL. Float32 noise stays below this, and rounded weights exceed it.
 _NO_DIFFERENCE = 5e-5

@@ -1,4 +1,4 @@
-"""The lengths at which a model's arithmetic changes, and the probes that pass them."""
+"""Prompt lengths at which a model's arithmetic changes, such as a sliding window, and probes past them."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,10 @@ import numpy as np
 from mlx_assay.checkpoint import Config
 from mlx_assay.checkpoint.config import context_length, is_length, text_section
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.report.schema import Check
 
 _PAST = 64
-_MOST_TOKENS = 32768 + _PAST
-# What a run may spend unasked: tokens × weights, and attention scores.
+MOST_TOKENS = 32768 + _PAST
+# The most that a long prompt may cost without --long: tokens × weights, and attention scores.
 _DEFAULT_PRODUCTS, _DEFAULT_SCORES = 3e11, 3e8
 
 
@@ -37,13 +36,20 @@ def limits(config: Config) -> set[Limit]:
     return {Limit(tokens, name) for name, tokens in found.items() if is_length(tokens)}
 
 
+def reachable_limits(source: Config, folder: Config) -> list[Limit]:
+    """The limits of either config that a prompt can pass within the source's context."""
+    return sorted(limit for limit in limits(source) | limits(folder) if limit.tokens < context_length(source))
+
+
 def length_probes(
     source: Config, folder: Config, short: Probe, windows: list[Probe], weights: int, *, long: bool
-) -> tuple[list[Probe], list[Check]]:
-    """What to run beside the short probe, and how far that reaches."""
+) -> list[Probe]:
+    """The probes to run beside `short`, for a model with this many `weights`.
+
+    Without `long`, a long prompt runs only when it is cheap, or when the window or RoPE settings changed.
+    """
     context, section = context_length(source), text_section(source)
-    reachable = sorted(limit for limit in limits(source) | limits(folder) if limit.tokens < context)
-    # A setting that only a long prompt shows is worth the wait if the folder has changed it.
+    reachable = reachable_limits(source, folder)
     long_factors = [
         (rope_scaling(c).get("long_factor"), rope_scaling(c).get("long_mscale")) for c in (source, folder)
     ]
@@ -52,7 +58,7 @@ def length_probes(
 
     def affordable(tokens: int) -> bool:
         cheap = tokens * weights <= _DEFAULT_PRODUCTS and heads * tokens**2 <= _DEFAULT_SCORES
-        return tokens <= _MOST_TOKENS and (long or cheap or (suspect and tokens <= 4096 + _PAST))
+        return tokens <= MOST_TOKENS and (long or cheap or (suspect and tokens <= 4096 + _PAST))
 
     lengths = (
         min(limit.tokens + _PAST, context) for limit in reachable if limit.tokens >= len(short.ids) - 8
@@ -63,12 +69,4 @@ def length_probes(
     # LongRoPE changes every position once a prompt passes its limit, so one prompt must stay within it.
     within = {limit.tokens for limit in reachable if limit.name == "RoPE limit"}
     probes += [Probe.of("short", short.ids[:tokens]) for tokens in sorted(within) if tokens < len(short.ids)]
-    return probes, [_coverage(limit, max(longest, len(short.ids))) for limit in reachable]
-
-
-def _coverage(limit: Limit, reached: int) -> Check:
-    name, past = f"past the {limit.name}", f"Prompts past the {limit.name} of {limit.tokens:,} tokens"
-    if limit.tokens < reached:
-        return Check(name=name, status="passed", detail=f"{past} were covered, up to {reached:,}.")
-    way = "Add --long." if limit.tokens < _MOST_TOKENS else "Even --long stops at 32,768."
-    return Check(name=name, status="skipped", detail=f"{past} were not covered. {way}")
+    return probes

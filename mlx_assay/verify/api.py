@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -14,9 +15,18 @@ from mlx_assay.log import notice
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.reference.cache import reference_cache
-from mlx_assay.verify.context import ModelPair, ProbeOptions, named_source, open_pair
-from mlx_assay.verify.examine import examine
+from mlx_assay.verify.assembly import assemble_report
+from mlx_assay.verify.checks.table import CHECKS, Check, run_checks
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.harness.pair import ModelPair, named_source, open_pair
+from mlx_assay.verify.harness.probes import ProbeOptions
+from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.schema import DEFAULT_MAX_KL, PAGE, REPORT, Report, VerifySettings, given_file
+from mlx_assay.verify.verdict import verdict
+
+
+class CheckCouldNotRun(InputError):
+    """A check ended in an error, so the folder has neither passed nor failed."""
 
 
 def verify(
@@ -36,15 +46,55 @@ def verify(
     """Compare an MLX folder or Hub repo with its PyTorch source, and write `parity.json` and `parity.html`.
 
     The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
+    A check that could not run raises `CheckCouldNotRun`, and leaves no report.
     """
     settings = checked_settings(max_kl, kv_bits, text, image, long)
-    ask = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
+    options = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
     checkpoint = open_folder(folder)
     destination = destination_for(checkpoint, output)
-    with paired(checkpoint, source, revision, stream=stream) as subject, reference_cache() as cache:
-        report = examine(subject, cache, ask, settings)
+    with paired(checkpoint, source, revision, stream=stream) as pair, reference_cache() as cache:
+        return verify_into(destination, Context(pair, cache, options, settings), CHECKS)
+
+
+def verify_into(destination: Path, context: Context, checks: Sequence[Check]) -> Report:
+    """Run the checks, and replace the report in `destination`."""
+    try:
+        report = examine(context, checks)
+    except CheckCouldNotRun:
+        # An earlier report would be taken for this run's result.
+        for name in (REPORT, PAGE):
+            (destination / name).unlink(missing_ok=True)
+        raise
     write_report(report, destination)
     return report
+
+
+def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
+    """Run the checks, and return the report without writing it."""
+    if context.settings.kv_bits is not None and not context.pair.predicts_tokens:
+        raise InputError("This model has no KV cache. Leave out --kv-bits.")
+    stamp = source_stamp(context.pair.source.checkpoint.source.id)
+    with ThreadPoolExecutor(1) as pool, _quiet_transformers():
+        hashing = pool.submit(lambda: context.files)
+        findings = run_checks(context, checks)
+        hashing.result()
+    result = verdict(findings)
+    if result.status == "error":
+        raise CheckCouldNotRun(result.text)
+    return assemble_report(context, findings, result, stamp)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """transformers warns about some sound configs, such as Phi-3.5-MoE's, each time that it reads one."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def checked_settings(

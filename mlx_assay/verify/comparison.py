@@ -1,4 +1,4 @@
-"""Several folders against one pass of the reference."""
+"""Compare several folders of one source, against a single pass of the reference."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -16,9 +16,10 @@ from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.metrics import interval
 from mlx_assay.reference.cache import reference_cache
-from mlx_assay.verify.api import as_path, check_writable, checked_settings, open_folder
-from mlx_assay.verify.context import ProbeOptions, named_source, open_pair
-from mlx_assay.verify.examine import examine
+from mlx_assay.verify.api import as_path, check_writable, checked_settings, examine, open_folder
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.harness.pair import named_source, open_pair
+from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.report.schema import REPORT, Report, SourceName, VerifySettings, read_report
 
 
@@ -36,7 +37,9 @@ class ComparedFolder(BaseModel):
     """No other sound folder is both as small and as close to the source."""
 
 
-class Pair(BaseModel):
+class Difference(BaseModel):
+    """How much lower one folder's KL is than another's, with its paired 95% interval."""
+
     closer: str
     further: str
     difference: float
@@ -48,7 +51,7 @@ class Comparison(BaseModel):
     format: int = 1
     source: SourceName
     folders: list[ComparedFolder]
-    pairs: list[Pair]
+    pairs: list[Difference]
 
 
 def compare(
@@ -61,7 +64,7 @@ def compare(
     output: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> Comparison:
-    """Size against KL for folders or Hub repos of one source. Only `output`, a page, is written."""
+    """Rank folders or Hub repos of one source by size and KL. Nothing is written but the page `output`."""
     if not folders:
         raise InputError("Give at least one folder to compare.")
     if page := as_path(output):
@@ -69,7 +72,7 @@ def compare(
             raise InputError(f"{output} is a folder. Give -o a file, such as compare.html.")
         check_writable(page.parent)
     settings = checked_settings(None, None, text, image, False)
-    ask = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
     opened = [open_folder(folder) for folder in folders]
     files = open_source(*_common_source(opened, source, revision))
     reports: dict[str, Report] = {}
@@ -77,7 +80,7 @@ def compare(
         for number, folder in enumerate(opened, 1):
             notice(f"Folder {number} of {len(opened)}: {folder.source.id}")
             report = _own_report(folder, files, settings) or examine(
-                open_pair(folder, files), cache, ask, settings
+                Context(open_pair(folder, files), cache, options, settings)
             )
             reports[f"{report.name} ({number})" if report.name in reports else report.name] = report
 
@@ -148,7 +151,7 @@ def _row(name: str, report: Report) -> ComparedFolder:
     return row
 
 
-def _pair(reports: dict[str, Report], closer: str, further: str) -> Pair | None:
+def _pair(reports: dict[str, Report], closer: str, further: str) -> Difference | None:
     """None unless both were measured on the same runs of text, as a capped context can prevent."""
     near, far = reports[closer].loss, reports[further].loss
     if far is None or len(far.blocks) < 2:
@@ -158,7 +161,9 @@ def _pair(reports: dict[str, Report], closer: str, further: str) -> Pair | None:
         return None
     low, high = interval([(tokens, b - a) for (tokens, a), (_, b) in zip(blocks, far.blocks, strict=True)])
     difference = far.kl - (near.kl if near else 0)
-    return Pair(closer=closer, further=further, difference=difference, interval=(low, high), real=low > 0)
+    return Difference(
+        closer=closer, further=further, difference=difference, interval=(low, high), real=low > 0
+    )
 
 
 def _render(comparison: Comparison) -> str:

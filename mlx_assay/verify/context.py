@@ -1,253 +1,137 @@
-"""What the checks share: the folder beside its source, and the probes with the reference's results."""
+"""What the checks share. Each part is computed when a check first asks for it, and only once."""
 
-import math
-import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
 
-from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.checkpoint.config import CONTEXT_LIMIT, context_length, text_section
-from mlx_assay.checkpoint.source import Source
-from mlx_assay.checkpoint.text import read_text
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
-from mlx_assay.convert.options import Options
-from mlx_assay.convert.record import RECORD, Record, read_record
-from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
-from mlx_assay.errors import InputError
-from mlx_assay.models.assembly import with_head_settled
-from mlx_assay.models.family import role_by_name
-from mlx_assay.models.mapping import MappedTensor, map_tensors
-from mlx_assay.models.registry import family_for
-from mlx_assay.reference.cache import Arrays, ReferenceCache
-from mlx_assay.tasks import probes
-from mlx_assay.tasks.lengths import length_probes
-from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.expected import Expected, Recording
-from mlx_assay.verify.parameters import Parameter, as_parameter
-from mlx_assay.verify.report.schema import REPORT, Check
-from mlx_assay.verify.runner import Layout, Read, StreamedModel
-
-Build = Callable[[Config], nn.Module]
-# What a model's definition raises on a config that it was not written for.
-RUN_ERRORS = (
-    TypeError,
-    ValueError,
-    LookupError,
-    AttributeError,
-    ArithmeticError,
-    AssertionError,
-    RuntimeError,
+from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
+from mlx_assay.reference.cache import ReferenceCache
+from mlx_assay.verify.finding import Finding
+from mlx_assay.verify.harness.definition import DefinitionError
+from mlx_assay.verify.harness.expected import Expected
+from mlx_assay.verify.harness.measurements import Measurements
+from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.parameters import Parameter
+from mlx_assay.verify.harness.probes import (
+    ProbeOptions,
+    ProbeSet,
+    ReferenceResults,
+    choose_probes,
+    run_reference,
 )
-BUILD_ERRORS = (InputError, *RUN_ERRORS)
-
-_QUESTION = "Describe the shapes in this picture, and their colours, from left to right."
-_CAPTIONS = "a red circle, a blue square and a green triangle\na photo of a cat\nthree shapes\na page of text"
-_IMAGE_POSITIONS = 16
-_PROMPT_TOKENS = 12
-# Each greedy token is a pass through the weights, so a larger model gets fewer.
-_GREEDY_WEIGHTS, _MOST_GREEDY = 1_200_000_000, 16
+from mlx_assay.verify.harness.scores import summarize
+from mlx_assay.verify.identity import is_copy
+from mlx_assay.verify.report.schema import Loss, VerifySettings, file_hashes
+from mlx_assay.verify.weights.audit import Match, audit
+from mlx_assay.verify.weights.fit import fit_parameters
 
 
-@dataclass(frozen=True)
-class ModelPair:
-    folder: Checkpoint
-    source: SourceModel
+@dataclass
+class Context:
+    pair: ModelPair
+    cache: ReferenceCache
+    options: ProbeOptions
+    settings: VerifySettings
 
-    @cached_property
-    def layout(self) -> Layout:
-        """Of the model that the source's config describes."""
-        return Layout(self.source.model)
-
-    @property
-    def predicts_tokens(self) -> bool:
-        """CLIP does not."""
-        return not hasattr(self.source.model, "outputs")
-
-    @property
-    def lost_sight(self) -> bool:
-        """mlx-lm converts a vision model's decoder alone."""
-        has_tower = any(role_by_name(name) == "tower" for name in self.folder.tensors)
-        is_vision_model = self.source.family.runtime == "mlx-vlm"
-        return is_vision_model and not has_tower and not family_for(self.folder.config).image_inputs
-
-    @property
-    def weight_count(self) -> int:
-        return sum(math.prod(shape) for shape in self.layout.shapes.values())
-
-    def mapped(self, config: Config) -> tuple[nn.Module, dict[str, MappedTensor]]:
-        """The model that `load_model` would run for this config, and the folder's tensors under its names."""
-        model = family_for(config).build(with_head_settled(config, self.folder.tensors))
-        # Mapping may change the model too: Gemma 3 and others tie their head only then.
-        return model, map_tensors(self.folder.tensors, model)
-
-    def build(self, config: Config) -> nn.Module:
-        return self.mapped(config)[0]
-
-    def original(self, name: str) -> Parameter | None:
-        """The source's value of a parameter. A head of its own is right if it equals a tied embedding."""
-        weights = self.source.weights
-        if name not in weights and name.endswith("lm_head.weight"):
-            name = self.embedding or name
-        return as_parameter(weights[name]) if name in weights else None
+    # These need no forward pass.
 
     @cached_property
-    def embedding(self) -> str | None:
-        names = [name for name in self.source.weights if role_by_name(name.rpartition(".")[0]) == "embedding"]
-        return max(names, key=lambda name: self.source.weights[name].size, default=None)
+    def files(self) -> dict[str, str]:
+        """The sha256 of each file that affects the model."""
+        return file_hashes(self.pair.folder.source)
 
-    def read_original(self, name: str) -> mx.array:
-        if (original := self.original(name)) is None:
-            raise KeyError(name)
-        return original.array()
+    @cached_property
+    def source_is_copy(self) -> bool:
+        return is_copy(self.pair.source.checkpoint, self.pair.folder)
 
-    def runner(self, read: Read) -> StreamedModel:
-        return StreamedModel(self.build(self.folder.config), read)
+    @cached_property
+    def fit(self) -> dict[str, Parameter] | Finding:
+        """The folder's tensors as its model's parameters, or the reason why they do not fit."""
+        return fit_parameters(self.pair)
 
-    def twin(self, config: Config | None = None, build: Build | None = None) -> StreamedModel:
-        """The folder's model with the source's weights: no error in it comes from rounding."""
-        return StreamedModel((build or self.build)(config or self.folder.config), self.read_original)
+    @property
+    def fits(self) -> bool:
+        return not isinstance(self.fit, Finding)
 
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        assert not isinstance(self.fit, Finding), "this check needs tensors that fit the model"
+        return self.fit
 
-def model_dtype(weights: dict[str, Parameter]) -> np.dtype:
-    [(dtype, _)] = Counter(stored.dtype for stored in weights.values() if stored.dtype).most_common(1)
-    return dtype
+    def read(self, name: str) -> mx.array:
+        """The folder's value of a parameter, decoded to float32."""
+        return self.parameters[name].array()
 
+    @cached_property
+    def matches(self) -> dict[str, Match]:
+        """How far each parameter is from the source's."""
+        return audit(self.pair, self.parameters)
 
-def named_source(
-    folder: Checkpoint, source: str | Path | None, revision: str | None
-) -> tuple[str | Path, str | None]:
-    """The source that was asked for, or else the one that the folder names."""
-    record = _record(folder)
-    if source is not None:
-        return source, revision or (record.revision if record and record.source == source else None)
-    if record and Path(record.source).is_absolute() and not Path(record.source).is_dir():
-        raise InputError(f"The source {record.source} is no longer there. Give its new place with --source.")
-    if record and (record.revision or Path(record.source).is_absolute()):
-        return record.source, revision or record.revision
-    reported = folder.json(REPORT).get("source") if not record else None
-    if isinstance(reported, dict) and all(isinstance(reported.get(key), str) for key in ("id", "revision")):
-        return reported["id"], revision or reported["revision"]
-    card = read_text(folder.source.path("README.md")) if "README.md" in folder.source.files else ""
-    if base := re.search(r"^base_model:\s{0,8}(?:- )?['\"]?([\w.-]+/[\w.-]+)['\"]?\s*?$", card, re.MULTILINE):
-        return base[1], revision
-    raise InputError(f"{folder.source.id} does not name the model that it came from. Add --source.")
+    @property
+    def worst_match(self) -> Match:
+        return max(self.matches.values())
 
-
-def open_pair(folder: Checkpoint, source: Source) -> ModelPair:
-    record = _record(folder)
-    adapter = record.options.get("adapter") if record else None
-    # In float32, decoding a quantized source and merging an adapter round nothing away.
-    options = Options(
-        dtype="float32",
-        adapter=adapter if isinstance(adapter, str) else None,
-        cap_context=CONTEXT_LIMIT in folder.config,
-    )
-    return ModelPair(folder, map_checkpoint(float_source(source, None, options), options))
-
-
-def _record(folder: Checkpoint) -> Record | None:
-    return read_record(folder.source.path(RECORD).parent) if RECORD in folder.source.files else None
-
-
-@dataclass(frozen=True)
-class ProbeOptions:
-    """What the user chose."""
-
-    text: Path | None = None
-    image: Path | None = None
-    long: bool = False
-    stream: bool = False
-    trust_remote_code: bool = False
-
-
-@dataclass(frozen=True)
-class ProbeSet:
-    expected: Expected
-    tokenizer: Any
-    windows: list[Probe]
-    """The text on which the loss is measured."""
-    exact: list[Probe]
-    """Those on which the arithmetic is checked. Each layer is measured on the first, and an image is last."""
-    wanted: dict[Probe, Arrays]
-    greedy: list[tuple[Probe, list[int]]]
-    """Prompts, each with the reference's continuation."""
-    checks: list[Check]
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The source's tokenizer, or None if it has none."""
+        source = self.pair.source.checkpoint
+        if not source.has_tokenizer:
+            return None
+        return load_tokenizer(source.folder(), trust_remote_code=self.options.trust_remote_code)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids) if self.tokenizer is not None else "".join(f"[{i}]" for i in ids)
 
+    @cached_property
+    def probes(self) -> ProbeSet:
+        return choose_probes(self.pair, self.tokenizer, self.options)
 
-def prepare(subject: ModelPair, cache: ReferenceCache, ask: ProbeOptions) -> ProbeSet:
-    source, family = subject.source.checkpoint, subject.source.family
-    predicts = subject.predicts_tokens
-    if ask.image and (not family.image_inputs or subject.lost_sight):
-        raise InputError("This model takes no images. Leave out --image.")
-    if ask.text and not predicts:
-        raise InputError("This model predicts no text. Leave out --text.")
-    tokenizer = None
-    if source.has_tokenizer:
-        tokenizer = load_tokenizer(source.folder(), trust_remote_code=ask.trust_remote_code)
+    # These run the reference, the folder or both.
 
-    windows: list[Probe] = []
-    exact: list[Probe] = []
-    checks: list[Check] = []
-    if predicts:
-        context = context_length(subject.source.config)
-        windows = _windows(subject, tokenizer, context, ask.text)
-        short = probes.short_probe(windows, context)
-        configs = subject.source.config, subject.folder.config
-        others, checks = length_probes(*configs, short, windows, subject.weight_count, long=ask.long)
-        exact = [short, *others]
-        if tokenizer is None:
-            detail = "The source has no tokenizer, so random ids stood in for text."
-            checks.append(Check(name="token ids", status="warning", detail=detail))
-    if subject.lost_sight:
-        detail = "The folder lacks the source's vision tower, and takes text only."
-        checks.append(Check(name="image", status="warning", detail=detail))
-    elif family.image_inputs:
-        from mlx_assay.models.vision.images import default_picture, open_image
+    @cached_property
+    def expected(self) -> Expected:
+        return Expected(self.pair.source.checkpoint, self.cache, self.options.trust_remote_code)
 
-        picture = open_image(ask.image) if ask.image else default_picture()
-        inputs = family.image_inputs(source, _QUESTION if predicts else _CAPTIONS, [picture])
-        exact.append(Probe("image", inputs, _IMAGE_POSITIONS if predicts else 0))
+    @cached_property
+    def reference(self) -> ReferenceResults:
+        return run_reference(self.pair, self.probes, self.expected, self.options)
 
-    steps = _MOST_GREEDY if ask.long else min(_MOST_GREEDY, max(2, _GREEDY_WEIGHTS // subject.weight_count))
-    steps = 1 if ask.stream else min(steps, len(exact[0].ids) // 2)
-    prompts = [Probe.of(w.kind, w.ids[: min(_PROMPT_TOKENS, len(exact[0].ids) // 2)]) for w in windows[:1]]
-    requests = [Recording(probe, blocks=probe is exact[0]) for probe in (*exact, *windows)]
-    expected = Expected(source, cache, ask.trust_remote_code)
-    results = expected.get([*requests, *(Recording(prompt, greedy=steps) for prompt in prompts)])
-    wanted = dict(zip((*exact, *windows), results, strict=False))
-    greedy = [
-        (prompt, result["ids"].tolist())
-        for prompt, result in zip(prompts, results[len(requests) :], strict=True)
-    ]
-    return ProbeSet(expected, tokenizer, windows, exact, wanted, greedy, checks)
-
-
-def _windows(subject: ModelPair, tokenizer: Any, context: int, text: Path | None) -> list[Probe]:
-    rows = subject.source.weights[subject.embedding].shape[0] if subject.embedding else 0
-    vocabulary: int = text_section(subject.source.config).get("vocab_size") or rows
-    if tokenizer is None and (text or not vocabulary):
-        raise InputError(
-            "The source has no tokenizer, so no text can be measured. Copy in its tokenizer files."
+    @cached_property
+    def run(self) -> Measurements | DefinitionError:
+        """The figures of the folder's model on every probe, or what that model raised."""
+        measurements = Measurements(
+            self.pair, self.probes, self.reference, self.decode, self.worst_match == Match.EXACT
         )
-    if tokenizer is None:
-        return probes.random_windows(vocabulary, context)
-    windows = (
-        probes.user_windows(tokenizer, text, context) if text else probes.built_in_windows(tokenizer, context)
-    )
-    if vocabulary and (highest := max(window.ids.max() for window in windows)) >= vocabulary:
-        raise InputError(
-            f"The source's tokenizer gives the id {highest}, and its model has {vocabulary} tokens. "
-            "Check that they belong together."
-        )
-    return windows
+        try:
+            measurements.run(self.read)
+        except DefinitionError as error:
+            return error
+        return measurements
+
+    @property
+    def runs(self) -> bool:
+        return self.fits and isinstance(self.run, Measurements)
+
+    @property
+    def measurements(self) -> Measurements:
+        if isinstance(self.run, DefinitionError):
+            raise self.run
+        return self.run
+
+    @cached_property
+    def loss(self) -> Loss | None:
+        """None for an exact folder, and for one whose logits are not finite."""
+        scores, probes = self.measurements.scores, (*self.probes.windows, *self.probes.exact)
+        return summarize([scores[probe] for probe in probes if probe in scores], self.settings.max_kl)
+
+    @cached_property
+    def kv_loss(self) -> KVLoss | None:
+        """None without --kv-bits. Measuring it holds the whole quantized model in memory."""
+        if self.settings.kv_bits is None:
+            return None
+        windows = [window.ids.tolist() for window in self.probes.windows]
+        return kv_loss(self.pair.folder, windows, self.settings.kv_bits)

@@ -7,14 +7,8 @@ from mlx_assay.checkpoint.formats.shards import read_shards
 from mlx_assay.checkpoint.source import FolderSource
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.convert.record import RECORD
-from mlx_assay.verify.report.schema import Check
 
 _CHUNK_ELEMENTS = 1 << 22
-COPY_WARNING = Check(
-    name="source",
-    status="warning",
-    detail="The source is this folder, a copy of it or made from it, so it shares the folder's faults.",
-)
 
 
 def source_stamp(source: str) -> str | None:

@@ -4,6 +4,7 @@ Rank 0 compares the model with PyTorch, a layer at a time. Then the ranks run it
 the same bytes and give the same logits.
 """
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -22,14 +23,15 @@ from mlx_assay.models.cpu_layers import expand_to_float32, tune_for_device
 from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
 from mlx_assay.reference.cache import reference_cache
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.api import as_path, checked_settings, destination_for, open_folder, paired, write_report
-from mlx_assay.verify.checks.structure import fitted_weights
-from mlx_assay.verify.context import ModelPair, ProbeOptions, ProbeSet, prepare
-from mlx_assay.verify.examine import examine
-from mlx_assay.verify.report.schema import Check, Report, file_hashes
-from mlx_assay.verify.runner import Outputs
-from mlx_assay.verify.tolerance import gap
-from mlx_assay.verify.verdict import conclude
+from mlx_assay.verify.api import as_path, checked_settings, destination_for, open_folder, paired, verify_into
+from mlx_assay.verify.checks.table import CHECKS, Check
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.finding import Finding, failed
+from mlx_assay.verify.harness.probes import ProbeOptions
+from mlx_assay.verify.harness.streamed import Outputs
+from mlx_assay.verify.harness.tolerance import gap
+from mlx_assay.verify.report.schema import Report, file_hashes
+from mlx_assay.verify.verdict import RANKS
 
 
 class _Together(NamedTuple):
@@ -79,49 +81,37 @@ def verify_across(folder: str | Path, parallel: str, **flags: Any) -> Report:
 def _lead(launch: _Launch, **flags: Any) -> Report:
     text, image, long, stream = (flags[name] for name in ("text", "image", "long", "stream"))
     settings = checked_settings(flags["max_kl"], flags["kv_bits"], text, image, long)
-    ask = ProbeOptions(as_path(text), as_path(image), long, stream, flags["trust_remote_code"])
-    parts, is_shared = split_parts(launch.folder), launch.ranks.size > 1
+    options = ProbeOptions(as_path(text), as_path(image), long, stream, flags["trust_remote_code"])
+    parts = split_parts(launch.folder)
     with ExitStack() as stack:
         checkpoint = open_folder(stack.enter_context(joined(parts)) if parts else launch.folder)
         destination = destination_for(checkpoint, flags["output"] or (launch.folder if parts else None))
-        subject = stack.enter_context(paired(checkpoint, flags["source"], flags["revision"], stream=stream))
-        cache = stack.enter_context(reference_cache())
-        # Measuring a cache takes the whole model at once, so the ranks do that.
-        report = examine(
-            subject, cache, ask, settings.model_copy(update={"kv_bits": None} if is_shared else {})
-        )
-        report.settings = settings
+        pair = stack.enter_context(paired(checkpoint, flags["source"], flags["revision"], stream=stream))
+        context = Context(pair, stack.enter_context(reference_cache()), options, settings)
         if parts:
             hashes = {part.name: file_hashes(FolderSource(part)) for part in parts}
-            report.files = {f"{part}/{name}": hashes[part][name] for part in hashes for name in hashes[part]}
-        if is_shared and report.conversion.passed:
-            _check_ranks(launch, subject, prepare(subject, cache, ask), report)
-    write_report(report, destination)
-    return report
+            context.files = {f"{part}/{name}": hashes[part][name] for part in hashes for name in hashes[part]}
+        checks = list(CHECKS)
+        if launch.ranks.size > 1:
+            before_kv = [check.name for check in checks].index("kv")
+            checks.insert(before_kv, Check("ranks", partial(_check_ranks, launch), "no fault"))
+        return verify_into(destination, context, checks)
 
 
-def _check_ranks(launch: _Launch, subject: ModelPair, trial: ProbeSet, report: Report) -> None:
-    probes = [probe for probe in trial.exact if probe is trial.exact[0] or probe.kind == "image"]
-    alone = _run_alone(subject, probes)
-    windows, kv_bits = [window.ids.tolist() for window in trial.windows], report.settings.kv_bits
+def _check_ranks(launch: _Launch, context: Context) -> Iterator[Finding]:
+    """Do the ranks hold the verified bytes, and give the logits that one process gives?"""
+    probes, kv_bits = context.probes.brief, context.settings.kv_bits
+    windows = [window.ids.tolist() for window in context.probes.windows]
     ids = [(probe.ids.tolist(), probe.keep) for probe in probes]
     launch.ranks.from_leader({"probes": ids, "windows": windows, "kv_bits": kv_bits})
     together = launch.run(probes, windows, kv_bits)
+    # Measuring a KV cache takes the whole model at once, so the `kv` check judges the ranks' figure.
+    context.kv_loss = together.kv
     prefixes = [f"{part.name}/" for part in split_parts(launch.folder)] or [""] * launch.ranks.size
-    check = _changed_copy(report, together.hashes, prefixes) or _compared(
+    alone = [context.measurements.outputs[probe] for probe in probes]
+    yield _changed_copy(context.files, together.hashes, prefixes) or _compared(
         probes, together, alone, launch.parallel
     )
-    report.checks.append(check)
-    report.kv, report.passed, report.verdict = together.kv, False, check.detail
-    if check.status == "passed":
-        conclude(report).verdict += f" {check.detail}"
-
-
-def _run_alone(subject: ModelPair, probes: list[Probe]) -> list[Outputs]:
-    weights = fitted_weights(subject)
-    assert isinstance(weights, dict)
-    runner = subject.runner(lambda name: weights[name].array())
-    return runner.run([partial(runner.forward, probe) for probe in probes])
 
 
 def _computing_in_float32(model: nn.Module) -> nn.Module:
@@ -132,22 +122,24 @@ def _computing_in_float32(model: nn.Module) -> nn.Module:
     return tune_for_device(model)
 
 
-def _changed_copy(report: Report, hashes: list[dict[str, str]], prefixes: list[str]) -> Check | None:
+def _changed_copy(
+    verified: dict[str, str], hashes: list[dict[str, str]], prefixes: list[str]
+) -> Finding | None:
     for rank, (theirs, prefix) in enumerate(zip(hashes, prefixes, strict=True)):
         for name, digest in theirs.items():
-            if report.files.get(prefix + name, digest) != digest:
+            if verified.get(prefix + name, digest) != digest:
                 detail = (
                     f"Rank {rank}'s {prefix}{name} differs from the one that was verified. Copy it again."
                 )
-                return Check(name="ranks", status="failed", detail=detail)
+                return failed("ranks", RANKS, detail)
     return None
 
 
-def _compared(probes: list[Probe], together: _Together, alone: list[Outputs], parallel: str) -> Check:
+def _compared(probes: list[Probe], together: _Together, alone: list[Outputs], parallel: str) -> Finding:
     worst = max(map(gap, probes, together.outputs, alone), key=lambda found: found.excess)
     ranks = f"{len(together.hashes)} ranks in {parallel} parallel"
     if worst.agrees:
         detail = f"{ranks} give one process's logits within {worst.absolute:.1g}."
-        return Check(name="ranks", status="passed", detail=detail)
+        return Finding("passed", "ranks", detail, RANKS, worst.absolute)
     detail = f"The model is right, but {ranks} depart from one process's logits by {worst.absolute:.2g}."
-    return Check(name="ranks", status="failed", detail=detail)
+    return failed("ranks", RANKS, detail)

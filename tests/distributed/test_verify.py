@@ -7,7 +7,7 @@ import pytest
 
 from mlx_assay.convert.split import split
 from mlx_assay.tasks import probes
-from mlx_assay.verify import ranks as across
+from mlx_assay.verify import ranks
 from tests import tiny
 
 
@@ -78,9 +78,9 @@ def test_a_damaged_copy_fails_on_every_rank(results):
 
 def test_ranks_that_depart_from_one_process_fail():
     logits = tiny.IDS.astype("float32")
-    together = across._Together([{"logits": logits + 1}], [{}, {}], None)
-    check = across._compared([probes.Probe.of("short", [1])], together, [{"logits": logits}], "tensor")
-    assert (check.status, check.detail[-5:]) == ("failed", "by 1.")
+    together = ranks._Together([{"logits": logits + 1}], [{}, {}], None)
+    check = ranks._compared([probes.Probe.of("short", [1])], together, [{"logits": logits}], "tensor")
+    assert (check.status, check.cause[-5:]) == ("failed", "by 1.")
 
 
 def test_one_process_verifies_parts(work, flags, tmp_path):

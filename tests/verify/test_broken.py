@@ -14,7 +14,7 @@ from tests.verify.faults import FAULTS, L1, grade
 
 pytestmark = pytest.mark.usefixtures("no_page")
 BY_NAME = {fault.name: fault for fault in FAULTS}
-# `python -m benchmarks.faults` crosses every fault with every family and width.
+# `python -m benchmarks.parity.faults` crosses every fault with every family and width.
 SAMPLE = {
     ("llama", None): ["norm epsilon", "square transposed", "head tied", "layer lost", "noise", "token ids"],
     ("llama", 4): [

@@ -7,8 +7,8 @@ import pytest
 
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
-from mlx_assay.verify import expected as recorder
 from mlx_assay.verify import read_report, verify
+from mlx_assay.verify.harness import expected
 from mlx_assay.verify.report.page import render
 from mlx_assay.verify.report.schema import DEFAULT_MAX_KL
 from tests import tiny
@@ -127,8 +127,8 @@ def test_a_hub_repo_is_verified_against_the_streamed_model_that_its_card_names(h
 @pytest.mark.usefixtures("no_page")
 def test_the_reference_runs_once_for_a_source_and_its_cache_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    runs, record = [], recorder.record
-    monkeypatch.setattr(recorder, "record", lambda *args, **kwargs: runs.append(record(*args, **kwargs)))
+    runs, record = [], expected.record
+    monkeypatch.setattr(expected, "record", lambda *args, **kwargs: runs.append(record(*args, **kwargs)))
     source = tiny.save_model(tmp_path / "source")
     folders = [convert(source, tmp_path / f"{bits}", bits=bits).folder for bits in (4, 8)]
     assert all(verify(folder).passed for folder in folders)

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mlx_assay.metrics import interval
-from mlx_assay.tasks.probes import plain_texts
+from mlx_assay.tasks.text import plain_texts
 from mlx_assay.verify import compare, verify
 from tests import tiny
 

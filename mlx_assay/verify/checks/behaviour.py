@@ -1,5 +1,10 @@
-"""The folder against itself, in the ways that a runtime really calls it."""
+"""Does the folder agree with itself when it is called as a runtime calls it?
 
+That is with a KV cache, in a padded batch, and with activations in the folder's own dtype.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -7,67 +12,115 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint.arrays import mlx_dtype
+from mlx_assay.checkpoint.config import text_section
+from mlx_assay.errors import InputError
+from mlx_assay.log import logger, progress
 from mlx_assay.metrics import mean_kl
+from mlx_assay.models.registry import own_families
 from mlx_assay.quantize.kv import make_cache
+from mlx_assay.tasks.lengths import limits, rope_scaling
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.context import BUILD_ERRORS
-from mlx_assay.verify.diagnose.layers import is_mixture
-from mlx_assay.verify.finding import UNEXPLAINED, Fault
-from mlx_assay.verify.report.schema import Check
-from mlx_assay.verify.runner import Call, StreamedModel, first_array, tapped
-from mlx_assay.verify.tolerance import RECURRENT_SLACK, gap
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.diagnose.raised import blame_folder
+from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
+from mlx_assay.verify.harness.definition import DefinitionError
+from mlx_assay.verify.harness.parameters import model_dtype
+from mlx_assay.verify.harness.streamed import Call, StreamedModel, first_array, tapped
+from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, gap
+from mlx_assay.verify.harness.watch import is_mixture
 
-_PADDING = 5
+Experiment = Callable[[StreamedModel], Finding]
+
+_DECODED_TOKENS, _PADDING = 24, 5
 # An earlier token may change experts on a tie, which moves the last one a little.
 _MIXTURE_SLACK = 100
 _NOTABLE_KL = 0.05
 
 
-def cached_decoding(runner: StreamedModel, probe: Probe, first: int) -> Check | Fault:
-    """`first` tokens, then the rest but one, then the last, against all in one call."""
-    ids, name = mx.array(probe.inputs["input_ids"]), f"cached decoding, {len(probe.ids):,} tokens"
+def check(context: Context) -> Iterator[Finding]:
+    if not (experiments := list(_experiments(context))):
+        return
+    runner = context.pair.runner(context.read)
+
+    def attempt(experiment: Experiment) -> Finding | DefinitionError:
+        try:
+            return experiment(runner)
+        except DefinitionError as error:
+            return error
+
+    with progress("Running the folder with a cache", 4) as advance:
+        results = runner.run([partial(attempt, experiment) for experiment in experiments], advance)
+    for experiment, result in zip(experiments, results, strict=True):
+        if isinstance(result, DefinitionError):
+            yield blame_folder(context.pair, context.read, result, experiment)
+        else:
+            yield result
+
+
+def _experiments(context: Context) -> Iterator[Experiment]:
+    if not context.pair.predicts_tokens:
+        return
+    config, probes = context.pair.source.config, context.probes
+    # Our own definitions must take a padded batch and any dtype. A stock one need not.
+    is_stock = context.pair.folder.config["model_type"] not in own_families()
+    # With bidirectional attention, feeding a prompt in pieces rightly changes its logits.
+    if text_section(config).get("use_bidirectional_attention") is not True:
+        brief = Probe.of("short", probes.first.ids[:_DECODED_TOKENS])
+        yield partial(_cached_decoding, brief, len(brief.ids) - 1)
+        if len(brief.ids) > 2:
+            yield partial(_padded_batch, brief, is_stock)
+        longest = max((p for p in probes.exact if p.kind != "image"), key=lambda probe: len(probe.ids))
+        crossed = [limit.tokens for limit in limits(config) if limit.tokens < len(longest.ids)]
+        # Dynamic NTK scaling gives cached keys other angles than prefill does, in transformers too.
+        if crossed and "dynamic" not in rope_scaling(config).values():
+            yield partial(_cached_decoding, longest, min(crossed) - 1)
+    if (dtype := model_dtype(context.parameters)) != np.float32:
+        wide = context.measurements.outputs[probes.first]["logits"]
+        yield partial(_in_own_dtype, probes.first, dtype, wide, is_stock)
+
+
+def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> Finding:
+    """Feed `first` tokens, then all but the last, then the last. Compare with feeding them all at once."""
+    ids = mx.array(probe.inputs["input_ids"])
     whole, slack = _last_logits(runner, probe.ids)
     cache = _small_cache(runner)
     for start, stop in pairwise(sorted({0, first, ids.shape[1] - 1, ids.shape[1]})):
         with tapped(runner.keeping(1, stop - start)):
-            logits = np.asarray(runner.model(ids[:, start:stop], cache=cache)[0, -1:])
-    found = gap(probe, {"logits": logits}, {"logits": whole})
-    if found.excess > slack:
-        cause = f"Cached decoding departs from prefill by {found.absolute:.2g} at token {len(probe.ids):,}."
-        return Fault("cache", "cache", f"{cause} {UNEXPLAINED}")
-    return Check(name=name, status="passed", detail=f"It equals prefill within {found.absolute:.1g}.")
+            logits = np.asarray(runner.step(ids[:, start:stop], cache)[0, -1:])
+    error, excess = gap(probe, {"logits": logits}, {"logits": whole})
+    if excess > slack:
+        cause = f"Cached decoding departs from prefill by {error:.2g} at token {len(probe.ids):,}."
+        return failed("cache", "cache", f"{cause} {UNEXPLAINED}", error)
+    place = f"cached decoding, {len(probe.ids):,} tokens"
+    return Finding("passed", place, f"It equals prefill within {error:.1g}.", figure=error)
 
 
-def padded_batch(runner: StreamedModel, probe: Probe) -> Check:
-    name, rows = "padded batch", [probe.ids, probe.ids[min(_PADDING, len(probe.ids) - 2) :]]
+def _padded_batch(probe: Probe, is_stock: bool, runner: StreamedModel) -> Finding:
+    place, rows = "padded batch", [probe.ids, probe.ids[min(_PADDING, len(probe.ids) - 2) :]]
     padding = [len(probe.ids) - len(row) for row in rows]
     alone, slack = _last_logits(runner, rows[1])
     ids = mx.array(np.stack([np.pad(row, (pad, 0)) for row, pad in zip(rows, padding, strict=True)]))
     try:
         cache = _small_cache(runner, padding)
-        mx.eval(runner.model(ids[:, :-1], cache=cache))
-        logits = np.asarray(runner.model(ids[:, -1:], cache=cache)[1])
-    except BUILD_ERRORS:
-        return Check(
-            name=name, status="skipped", detail="MLX's definition of this model takes no padded batch."
-        )
-    found = gap(probe, {"logits": logits}, {"logits": alone})
-    if found.excess > slack:
-        detail = (
-            f"A padded row departs from the same prompt alone by {found.absolute:.2g}. Run prompts singly."
-        )
-        return Check(name=name, status="warning", detail=detail)
-    return Check(
-        name=name, status="passed", detail=f"A padded row equals it alone within {found.absolute:.1g}."
-    )
+        mx.eval(runner.step(ids[:, :-1], cache))
+        logits = np.asarray(runner.step(ids[:, -1:], cache)[1])
+    except (DefinitionError, InputError):  # `make_cache` refuses a kind of cache that cannot be padded.
+        if not is_stock:
+            raise
+        logger.debug("The padded batch raised:", exc_info=True)
+        return Finding("skipped", place, "MLX's definition of this model takes no padded batch.")
+    error, excess = gap(probe, {"logits": logits}, {"logits": alone})
+    if excess > slack:
+        cause = f"A padded row departs from the same prompt alone by {error:.2g}. Run prompts singly."
+        return Finding("warning", place, cause, figure=error)
+    return Finding("passed", place, f"A padded row equals it alone within {error:.1g}.", figure=error)
 
 
-def in_own_dtype(runner: StreamedModel, probe: Probe, dtype: np.dtype) -> np.ndarray | Fault | None:
-    """The logits with activations in this dtype. Products are summed in float32, as a GPU sums them.
-
-    None if the definition cannot mix the two.
-    """
-    narrow, outputs = mlx_dtype(dtype), []
+def _in_own_dtype(
+    probe: Probe, dtype: np.dtype, wide: np.ndarray, is_stock: bool, runner: StreamedModel
+) -> Finding:
+    """Compare activations in `dtype` with the float32 logits `wide`. Sums stay in float32, as on a GPU."""
+    place, narrow, outputs = f"{dtype.name} activations", mlx_dtype(dtype), []
 
     def narrowing(call: Call) -> Any:
         output = call.run()
@@ -83,27 +136,22 @@ def in_own_dtype(runner: StreamedModel, probe: Probe, dtype: np.dtype) -> np.nda
 
     try:
         logits = runner.forward(probe, narrowing)["logits"]
-    except BUILD_ERRORS:
-        return None
+    except DefinitionError:
+        if not is_stock:
+            raise
+        logger.debug("Mixing %s with float32 raised:", dtype.name, exc_info=True)
+        return Finding("skipped", place, f"This definition could not be run in {dtype.name}.")
     with np.errstate(over="ignore"):
         logits = logits.astype(dtype).astype(np.float32)
     if np.isfinite(logits).all():
-        return logits
+        kl = mean_kl(wide, logits)
+        cause = f"Running in {dtype.name} adds a KL of {kl:.2g} to running in float32."
+        return Finding("warning" if kl > _NOTABLE_KL else "passed", place, cause, figure=kl)
     module = next((path for path, finite in outputs if not finite), "lm_head")
     if dtype == np.float16:
-        return Fault(
-            module, "overflow", "A float16 overflow: activations pass 65,504 here. Use --dtype bfloat16."
-        )
-    return Fault(module, "nan", f"The logits hold NaN in {dtype.name}. Use --dtype float32.")
-
-
-def dtype_check(dtype: np.dtype, narrow: np.ndarray | None, wide: np.ndarray) -> Check:
-    name = f"{dtype.name} activations"
-    if narrow is None:
-        return Check(name=name, status="skipped", detail=f"This definition could not be run in {dtype.name}.")
-    kl = mean_kl(wide, narrow)
-    detail = f"Running in {dtype.name} adds a KL of {kl:.2g} to running in float32."
-    return Check(name=name, status="warning" if kl > _NOTABLE_KL else "passed", detail=detail)
+        cause = "A float16 overflow: activations pass 65,504 here. Use --dtype bfloat16."
+        return failed(module, "overflow", cause)
+    return failed(module, "nan", f"The logits hold NaN in {dtype.name}. Use --dtype float32.")
 
 
 def _small_cache(runner: StreamedModel, padding: list[int] | None = None) -> list[Any]:
@@ -116,7 +164,7 @@ def _small_cache(runner: StreamedModel, padding: list[int] | None = None) -> lis
 
 
 def _last_logits(runner: StreamedModel, ids: np.ndarray) -> tuple[np.ndarray, float]:
-    """They, and how many times float32's rounding another way of computing them may differ by."""
+    """The last token's logits `[1, vocabulary]`, and the multiple of the usual tolerance that they get."""
     mixtures = []
 
     def noting(call: Call) -> Any:

@@ -1,86 +1,16 @@
-"""Hold every stored weight against the source's, with no forward pass."""
+"""Is each stored weight the source's, as far as rounding or a calibration explains?"""
 
-from enum import IntEnum
+from collections.abc import Iterator
 
-import numpy as np
-
-from mlx_assay.log import progress
-from mlx_assay.quantize.rtn import NotFinite
-from mlx_assay.verify.context import ModelPair
-from mlx_assay.verify.parameters import Parameter, precision
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.finding import Finding
+from mlx_assay.verify.weights.audit import Match
+from mlx_assay.verify.weights.calibrated import ChangedWeights
 
 
-class Match(IntEnum):
-    EXACT = 0
-    ROUNDED = 1
-    """The very bytes that plain rounding to its width gives, or the nearest floats."""
-    NUDGED = 2
-    """All but those, as another device's rounding or a little distillation gives."""
-    RETUNED = 3
-    """Rounded in another way, with no more error."""
-    CHANGED = 4
-    """Further from the source than rounding explains: calibrated, or wrong."""
-
-
-def audit(subject: ModelPair, weights: dict[str, Parameter]) -> dict[str, Match]:
-    matches = {}
-    with progress(
-        "Comparing the weights with the source's", sum(s.nbytes for s in weights.values())
-    ) as advance:
-        for name, stored in weights.items():
-            original = subject.original(name)
-            assert original is not None
-            chunks = (_match(stored, original, *rows) for rows in stored.chunks())
-            match = max(chunks, default=Match.EXACT)
-            # A quantized source's values lie on a grid, where a last bit decides which way a tie is rounded.
-            is_tie = match == Match.RETUNED and subject.source.checkpoint.decoded_from
-            matches[name] = Match.NUDGED if is_tie else match
-            advance(stored.nbytes)
-    return matches
-
-
-def is_calibrated(weights: dict[str, Parameter], matches: dict[str, Match]) -> bool:
-    def over(names: list[str], least: Match, share: float) -> bool:
-        return sum(matches[name] >= least for name in names) > share * len(names)
-
-    quantized = [name for name, stored in weights.items() if stored.width]
-    floats = [name for name, stored in weights.items() if not stored.width]
-    # DWQ trains the scales, which may hardly move, and with them the norms and biases.
-    is_distilled = over(quantized, Match.NUDGED, 0.5) and over(floats, Match.CHANGED, 0.2)
-    return is_distilled or over(quantized, Match.RETUNED, 0.5)
-
-
-def _match(stored: Parameter, original: Parameter, start: int, stop: int) -> Match:
-    parts, [rows] = stored.raw(start, stop), original.raw(start, stop)
-    if _same_bytes(parts, [rows]):
-        return Match.EXACT
-    try:
-        plain = stored.encode(rows)
-    except NotFinite:
-        return Match.CHANGED
-    if stored.width and _same_bytes(parts, plain):
-        return Match.ROUNDED
-    got, wanted = stored.decode(parts), original.decode([rows])
-    if np.array_equal(got, wanted):
-        return Match.EXACT
-    with np.errstate(all="ignore"):
-        if not stored.width:
-            # One whole step, since a value may have been rounded twice. float16 has no step below 2^-24.
-            step = max(precision(stored), precision(original)) if stored.dtype and original.dtype else 0
-            close = np.abs(got - wanted) <= step * np.abs(wanted) + 2.0**-24
-            return Match.ROUNDED if close.all() else Match.CHANGED
-        rounded = stored.decode(plain)
-        error, usual, size = (np.linalg.norm(x, axis=1) for x in (got - wanted, rounded - wanted, wanted))
-        # A short row may be lucky in plain rounding, so the error that its steps imply counts too.
-        steps = np.linalg.norm(plain[1].astype(np.float32), axis=1) * (stored.width.mode == "affine")
-        implied = np.maximum(usual, steps * (stored.width.group_size / 12) ** 0.5)
-        if not (error <= 1.3 * implied + precision(stored) * size).all():
-            return Match.CHANGED
-        nearest = min(float(np.linalg.norm(error)), float(np.linalg.norm(got - rounded)))
-        return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.NUDGED
-
-
-def _same_bytes(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
-    return len(ours) == len(theirs) and all(
-        a.dtype == b.dtype and a.tobytes() == b.tobytes() for a, b in zip(ours, theirs, strict=True)
-    )
+def check(context: Context) -> Iterator[Finding]:
+    """The MLX model runs only if a weight differs by more than rounding. PyTorch never does."""
+    if context.worst_match == Match.CHANGED:
+        changed = ChangedWeights(context.pair, context.parameters, context.matches)
+        if fault := changed.first_fault(context.probes.brief):
+            yield fault

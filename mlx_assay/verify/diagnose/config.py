@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_assay.checkpoint import Config
-from mlx_assay.verify.context import BUILD_ERRORS, ModelPair
+from mlx_assay.log import logger
+from mlx_assay.verify.harness.definition import DefinitionError
+from mlx_assay.verify.harness.pair import ModelPair
 
 Key = tuple[str, ...]
 
@@ -17,6 +19,18 @@ _ABSENT = object()
 _SHOWN_CHARACTERS, _SHOWN_KEYS = 100, 4
 
 
+class ConfigCause(NamedTuple):
+    keys: list[Key]
+    sentence: str
+
+    def __str__(self) -> str:
+        return self.sentence
+
+    def involves(self, part: str) -> bool:
+        """Whether the name of one of the keys contains `part`."""
+        return any(part in name for key in self.keys for name in key)
+
+
 def differing_keys(folder: Config, source: Config, path: Key = ()) -> Iterator[Key]:
     for key in source | folder:
         ours, theirs = folder.get(key, _ABSENT), source.get(key, _ABSENT)
@@ -26,9 +40,9 @@ def differing_keys(folder: Config, source: Config, path: Key = ()) -> Iterator[K
             yield (*path, key)
 
 
-def config_cause(subject: ModelPair, is_mended: Callable[[Config], bool]) -> str | None:
-    """The fewest values that mend a faulty folder, in words. None if all of them together do not."""
-    folder, source = subject.folder.config, subject.source.config
+def config_cause(pair: ModelPair, is_mended: Callable[[Config], bool]) -> ConfigCause | None:
+    """Name the fewest config values that mend the folder when restored. None if restoring all does not."""
+    folder, source = pair.folder.config, pair.source.config
 
     def mends(keys: list[Key]) -> bool:
         config = folder
@@ -36,11 +50,12 @@ def config_cause(subject: ModelPair, is_mended: Callable[[Config], bool]) -> str
             config = _with(config, key, _at(source, key))
         try:
             return bool(keys) and is_mended(config)
-        except BUILD_ERRORS:
+        except DefinitionError:
+            logger.debug("The model raised with %s restored:", keys, exc_info=True)
             return False
 
     def needed(candidates: list[Key], restored: list[Key]) -> list[Key]:
-        """By halves, since each try is a pass through the model. `restored` alone does not mend it."""
+        """Bisect, since each try is a pass through the model. `restored` alone does not mend the folder."""
         if len(candidates) == 1:
             return candidates
         first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
@@ -57,7 +72,7 @@ def config_cause(subject: ModelPair, is_mended: Callable[[Config], bool]) -> str
         for key in keys
     ]
     more = f"; and {len(keys) - _SHOWN_KEYS} more" if len(keys) > _SHOWN_KEYS else ""
-    return f"In config.json, {'; '.join(values[:_SHOWN_KEYS])}{more}."
+    return ConfigCause(keys, f"In config.json, {'; '.join(values[:_SHOWN_KEYS])}{more}.")
 
 
 def _at(config: Any, key: Key) -> Any:

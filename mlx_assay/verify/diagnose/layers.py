@@ -1,53 +1,23 @@
-"""Compare block by block with the reference, so that errors do not pile up."""
+"""Find the first module that departs from the reference.
 
-from dataclasses import dataclass, field
+Each block is fed the reference's input, so that an earlier block's error cannot reach it.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_assay.metrics import token_errors
-from mlx_assay.models.family import role_by_name
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.expected import Expected, Recording
-from mlx_assay.verify.runner import Call, Layout, StreamedModel, first_array
-from mlx_assay.verify.tolerance import Gap, gap
+from mlx_assay.verify.harness.expected import Expected, Recording
+from mlx_assay.verify.harness.streamed import Call, Layout, StreamedModel, first_array
+from mlx_assay.verify.harness.tolerance import Gap, gap
+from mlx_assay.verify.harness.watch import errors_from, is_mixture
 
 # The names that transformers and MLX give to the same module.
 _SAME = ({"mlp", "block_sparse_moe", "feed_forward"}, {"gate", "router"})
-
-
-@dataclass
-class Watch:
-    """A tap that measures each block's output. If `forced`, each block is fed the reference's input."""
-
-    layout: Layout
-    trace: Arrays
-    forced: bool = False
-    errors: dict[str, np.ndarray] = field(default_factory=dict)
-    """By block, for each token."""
-    experts: dict[str, np.ndarray] = field(default_factory=dict)
-    """By block, the experts `[tokens, chosen]` in rising order."""
-
-    def __call__(self, call: Call) -> Any:
-        if (label := self.layout.labels.get(call.path)) is None:
-            if is_mixture(call):
-                chosen = np.sort(np.asarray(call.args[1]), -1)
-                self.experts[self.layout.block_of(call.path)] = chosen.reshape(-1, chosen.shape[-1])
-            return call.run()
-        if self.forced and _errors(call.input, self.trace, f"{label}.in") is not None:
-            call = call.fed(self.trace[f"{label}.in"])
-        output = call.run()
-        if (errors := _errors(first_array(output), self.trace, f"{label}.out")) is not None:
-            self.errors[call.path] = errors
-        return output
-
-
-def is_mixture(call: Call) -> bool:
-    """Whether this is a call of stacked experts, with the tokens and each one's experts."""
-    routed = len(call.args) > 1 and isinstance(call.args[1], mx.array)
-    return routed and call.path.endswith(("switch_mlp", "switch_glu", "experts"))
 
 
 @dataclass(frozen=True)
@@ -72,13 +42,13 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
                 outside.append(call.path)
             mixtures.update([block] if is_mixture(call) else [])
             return call.run()
-        if (errors := _errors(call.input, trace, f"{label}.in")) is not None:
-            steps.append((_maker(outside, errors > allowed, call.path), errors))
+        if (errors := errors_from(call.input, trace, f"{label}.in")) is not None:
+            steps.append((_maker(runner.layout, outside, errors > allowed, call.path), errors))
             call = call.fed(trace[f"{label}.in"])
         outside.clear()
         output = call.run()
         if (
-            errors := _errors(result := first_array(output), trace, f"{label}.out")
+            errors := errors_from(result := first_array(output), trace, f"{label}.out")
         ) is None or result is None:
             return output
         steps.append((call.path, errors))
@@ -105,10 +75,10 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
     return Location(path, is_tie, forced)
 
 
-def _maker(called: list[str], wrong: np.ndarray, block: str) -> str:
+def _maker(layout: Layout, called: list[str], wrong: np.ndarray, block: str) -> str:
     """Which of the modules before a block made its wrong input. Only images go through a projector."""
-    projectors = [path for path in called if role_by_name(path) == "projector"]
-    embeddings = [path for path in called if role_by_name(path) == "embedding"]
+    projectors = [path for path in called if layout.role(path) == "projector"]
+    embeddings = [path for path in called if layout.role(path) == "embedding"]
     return (projectors if projectors and not wrong.all() else embeddings or called or [block])[0]
 
 
@@ -120,13 +90,13 @@ def _inside(
     culprits = []
 
     def comparing(call: Call) -> Any:
-        if call.path == block and _errors(call.input, trace, f"{label}.in") is not None:
+        if call.path == block and errors_from(call.input, trace, f"{label}.in") is not None:
             return call.fed(trace[f"{label}.in"]).run()
         output = call.run()
         if call.path.startswith(f"{block}."):
             for name in _spellings(call.path.removeprefix(f"{block}.")):
-                before = _errors(call.input, inside, f"inside.{name}.in")
-                after = _errors(first_array(output), inside, f"inside.{name}.out")
+                before = errors_from(call.input, inside, f"inside.{name}.in")
+                after = errors_from(first_array(output), inside, f"inside.{name}.out")
                 if before is not None and after is not None and before.max() <= allowed:
                     culprits.extend([call.path] if after.max() > max(allowed, 10 * before.max()) else [])
         return output
@@ -139,12 +109,3 @@ def _spellings(path: str) -> list[str]:
     first, _, rest = path.partition(".")
     names = next((same for same in _SAME if first in same), {first})
     return [f"{name}.{tail}" for name in names for tail in _spellings(rest)] if rest else list(names)
-
-
-def _errors(value: mx.array | None, trace: Arrays, name: str) -> np.ndarray | None:
-    """None where the two frameworks do not hold the same thing."""
-    if value is None or name not in trace or value.dtype != mx.float32:
-        return None
-    wanted = trace[name]
-    same = value.size == wanted.size and value.shape[-1:] == wanted.shape[-1:] and wanted.dtype == np.float32
-    return token_errors(np.asarray(value), wanted) if same and value.ndim else None

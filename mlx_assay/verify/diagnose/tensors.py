@@ -1,4 +1,4 @@
-"""Name what happened to a tensor. Each cause is a guess that is tested, and kept only if it fits the data."""
+"""Name what happened to a wrong tensor. Each possible cause is tested, and named only if it fits the data."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mlx_assay.models.family import role_by_name
 from mlx_assay.quantize.rtn import NotFinite
-from mlx_assay.verify.context import ModelPair
-from mlx_assay.verify.finding import Fault, module_of
-from mlx_assay.verify.parameters import Parameter, as_parameter, precision
+from mlx_assay.verify.finding import Finding, failed, module_of
+from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.parameters import Parameter, as_parameter, precision
 
 Cause = tuple[str, str]
 _SAMPLED_ROWS, _SAMPLED_ELEMENTS = 48, 1 << 15
@@ -24,7 +23,7 @@ class Evidence:
     """The relative error that the tensor's width explains."""
 
     def fits(self, got: np.ndarray, guess: np.ndarray) -> bool:
-        """Within the noise, and clearly better than the right tensor does."""
+        """Whether `guess` is within the noise of `got`, and clearly closer than the source's tensor is."""
         return got.shape == guess.shape and _distance(got, guess) <= self.limit
 
     @property
@@ -35,26 +34,26 @@ class Evidence:
         return min(self.noise, 0.6 * _distance(self.got.reshape(-1)[::step], self.wanted.reshape(-1)[::step]))
 
 
-def tensor_cause(subject: ModelPair, name: str, stored: Parameter) -> Fault | None:
-    original = subject.original(name)
+def tensor_cause(pair: ModelPair, name: str, parameter: Parameter) -> Finding | None:
+    original = pair.original(name)
     assert original is not None
     with np.errstate(all="ignore"):
-        evidence = Evidence(stored.floats(), original.floats(), _noise(stored))
-        cause = next(_causes(subject, name, stored, evidence), None)
-    return cause and Fault(module_of(name), cause[0], f"{name} {cause[1]}.")
+        evidence = Evidence(parameter.floats(), original.floats(), _noise(parameter))
+        cause = next(_causes(pair, name, parameter, evidence), None)
+    return cause and failed(module_of(name), cause[0], f"{name} {cause[1]}.")
 
 
-def _causes(subject: ModelPair, name: str, stored: Parameter, evidence: Evidence) -> Iterator[Cause]:
+def _causes(pair: ModelPair, name: str, parameter: Parameter, evidence: Evidence) -> Iterator[Cause]:
     got, wanted = evidence.got, evidence.wanted
     if not np.isfinite(got).all():
-        if stored.dtype == np.float16 and np.abs(wanted).max() > np.finfo(np.float16).max:
+        if parameter.dtype == np.float16 and np.abs(wanted).max() > np.finfo(np.float16).max:
             yield "overflow", "has a float16 overflow: the source passes 65,504. Use --dtype bfloat16"
         yield "nan", "holds NaN" if np.isnan(got).any() else "holds infinity, which becomes NaN"
     if not got.any():
         yield "zeros", "is lost: it holds only zeros"
     if got.ndim > 1 and evidence.fits(got, wanted.swapaxes(-1, -2)):
         yield "transposed", "is transposed"
-    yield from _another_tensor(subject, name, evidence)
+    yield from _another_tensor(pair, name, evidence)
     if got.shape != wanted.shape:
         return
     if got.ndim == 4 and evidence.fits(got, wanted.swapaxes(1, 2)):
@@ -74,41 +73,41 @@ def _causes(subject: ModelPair, name: str, stored: Parameter, evidence: Evidence
     if got.ndim > 1 and (lost := np.flatnonzero(_filled(wanted) & ~_filled(got))).size:
         what = "expert" if got.ndim == 3 else "row"
         yield "zeros", f"has lost {what} {lost[0]}, which holds only zeros ({lost.size} in all)"
-    if stored.width:
-        yield from _wrong_scales(stored, evidence)
+    if parameter.width:
+        yield from _wrong_scales(parameter, evidence)
     if got.ndim == 1 and (got == got[0]).all():
         yield "constant", f"is lost: every value is {got[0]:g}"
     if (
         got.ndim == 1
         and evidence.fits(np.sort(got), np.sort(wanted))
-        and _distance(np.sort(got), np.sort(wanted)) <= precision(stored)
+        and _distance(np.sort(got), np.sort(wanted)) <= precision(parameter)
     ):
         yield "permuted", "has its values permuted"
     if got.ndim == 3:
         yield from _wrong_experts(evidence)
     if got.ndim == 2:
-        yield from _permuted(evidence, is_router=role_by_name(module_of(name)) == "router")
+        yield from _permuted(evidence, is_router=pair.role(module_of(name)) == "router")
 
 
-def _another_tensor(subject: ModelPair, name: str, evidence: Evidence) -> Iterator[Cause]:
+def _another_tensor(pair: ModelPair, name: str, evidence: Evidence) -> Iterator[Cause]:
     sample = evidence.got.reshape(-1)[:_SAMPLED_ELEMENTS]
     distances = {
         other: _distance(sample, tensor.read_flat(0, sample.size).astype(np.float32))
-        for other, tensor in subject.source.weights.items()
+        for other, tensor in pair.source.weights.items()
         if other != name and tensor.shape == evidence.got.shape
     }
     other = min(distances, key=distances.__getitem__, default=None)
-    if other and evidence.fits(evidence.got, as_parameter(subject.source.weights[other]).floats()):
-        if other == subject.embedding and role_by_name(module_of(name)) == "head":
+    if other and evidence.fits(evidence.got, as_parameter(pair.source.weights[other]).floats()):
+        if other == pair.embedding and pair.role(module_of(name)) == "head":
             yield "head", "holds the embedding, as a tied head would, so the source's own head is lost"
         yield "swapped", f"is swapped: it holds the source's {other}"
 
 
-def _wrong_scales(stored: Parameter, evidence: Evidence) -> Iterator[Cause]:
-    start, stop = next(stored.chunks())
-    rows = evidence.wanted.reshape(-1, stored.shape[-1])[start:stop]
+def _wrong_scales(parameter: Parameter, evidence: Evidence) -> Iterator[Cause]:
+    start, stop = next(parameter.chunks())
+    rows = evidence.wanted.reshape(-1, parameter.shape[-1])[start:stop]
     try:
-        plain, parts = stored.encode(rows), stored.raw(start, stop)
+        plain, parts = parameter.encode(rows), parameter.raw(start, stop)
     except NotFinite:
         return
     wrong = [
@@ -159,12 +158,12 @@ def _filled(values: np.ndarray) -> np.ndarray:
     return np.maximum(flat.max(1), -flat.min(1)) > 1e-6
 
 
-def _noise(stored: Parameter) -> float:
+def _noise(parameter: Parameter) -> float:
     """Twice what rounding normal values to this width costs."""
-    if not stored.width:
-        return 2 * max(precision(stored), 2.0**-10)
-    bits = 5 if stored.width.mode == "mxfp8" else stored.width.bits
-    return min(0.65, 3.5 / 2**bits + precision(stored))
+    if not parameter.width:
+        return 2 * max(precision(parameter), 2.0**-10)
+    bits = 5 if parameter.width.mode == "mxfp8" else parameter.width.bits
+    return min(0.65, 3.5 / 2**bits + precision(parameter))
 
 
 def _distance(got: np.ndarray, guess: np.ndarray) -> float:

@@ -52,7 +52,7 @@ class VerifySettings(BaseModel):
 class ConversionResult(BaseModel):
     passed: bool
     max_abs_error: float | None
-    """Of the float32 logits, with no rounding of weights in it. None if they are absent or not finite."""
+    """The largest error of a float32 logit, with the source's weights. None if no logit was finite."""
     weights: Literal["exact", "rounded", "calibrated", "wrong"] | None = None
 
 
@@ -64,7 +64,9 @@ class Divergence(BaseModel):
     """The cause in one word, for programs. It is `unknown` if no tested cause explains the fault."""
 
 
-class Check(BaseModel):
+class StoredFinding(BaseModel):
+    """A finding as format 1 keeps it: its place as `name`, and its cause as `detail`."""
+
     name: str
     status: Literal["passed", "failed", "warning", "skipped"]
     detail: str
@@ -166,7 +168,7 @@ class Report(BaseModel):
     kv: KVLoss | None = None
     first_divergence: Divergence | None = None
     warnings: list[str] = []
-    checks: list[Check] = []
+    checks: list[StoredFinding] = []
     greedy: list[Greedy] = []
     experts_changed: float | None = None
     layers: list[LayerError] = []
@@ -192,8 +194,8 @@ def read_report(folder: str | Path) -> Report | None:
     check_format(values.get("format"), FORMAT, path)
     try:
         return Report.model_validate(values)
-    except ValidationError:
-        raise InputError(f"{path} is damaged. Run `mlx-assay verify` again.") from None
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged. Run `mlx-assay verify` again.") from error
 
 
 def is_model_file(name: str) -> bool:

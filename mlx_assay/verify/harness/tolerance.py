@@ -10,7 +10,7 @@ from mlx_assay.checkpoint.config import text_section
 from mlx_assay.metrics import CHUNK_ROWS, mean_kl, typical_error
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.runner import Outputs
+from mlx_assay.verify.harness.streamed import Outputs
 
 # PyTorch runs a recurrence in chunks and MLX token by token, which rounds quite differently.
 RECURRENT_SLACK = 10
@@ -18,8 +18,9 @@ RECURRENT_SLACK = 10
 
 class Gap(NamedTuple):
     absolute: float
+    """The largest error of any output."""
     excess: float
-    """The error over what float32 rounding may cause. Up to 1, the results agree."""
+    """That error divided by what float32 rounding may cause. Up to 1, the results agree."""
 
     @property
     def agrees(self) -> bool:

@@ -9,20 +9,20 @@ from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.cpu_attention import quick_attention
-from mlx_assay.verify import runner as module
 from mlx_assay.verify.api import paired
-from mlx_assay.verify.checks.structure import fitted_weights
+from mlx_assay.verify.harness import streamed
+from mlx_assay.verify.weights.fit import fit_parameters
 from tests import tiny
 
 
 def test_passes_share_each_load_one_block_is_held_and_the_logits_are_stocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "_LARGE", 1000)
+    monkeypatch.setattr(streamed, "_LARGE", 1000)
     source = tiny.save_model(tmp_path / "source", "qwen2", num_hidden_layers=3, tie_word_embeddings=True)
     folder = convert(source, tmp_path / "out", bits=5, rules=["*down_proj=float"]).folder
     reads, held = Counter(), []
-    with paired(open_checkpoint(folder), None, None) as subject:
-        weights = fitted_weights(subject)
-        runner = subject.runner(lambda name: reads.update([name]) or weights[name].array())
+    with paired(open_checkpoint(folder), None, None) as pair:
+        weights = fit_parameters(pair)
+        runner = pair.runner(lambda name: reads.update([name]) or weights[name].array())
 
     def counting(call):
         if call.path in runner.layout.layers:

@@ -1,6 +1,7 @@
 """A folder's weights as its model's parameters, each decoded to float32 when it is asked for."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,7 @@ class Parameter:
 
     @property
     def dtype(self) -> np.dtype | None:
-        """Of the floats or the affine scales. The other modes keep no trace of it."""
+        """The dtype of the floats or of the affine scales. None for mxfp4, mxfp8 and nvfp4."""
         return next((part.dtype for part in self.parts if part.is_float), None)
 
     @property
@@ -126,6 +127,14 @@ def declared_width(config: Config, module: str, is_quantized: bool) -> tuple[Any
     return entry.get("bits") or bits, entry.get("group_size") or group_size, mode
 
 
-def precision(stored: Parameter) -> float:
+def model_dtype(parameters: Mapping[str, Parameter]) -> np.dtype:
+    """The dtype that most parameters have, and that a runtime therefore computes in."""
+    [(dtype, _)] = Counter(
+        parameter.dtype for parameter in parameters.values() if parameter.dtype
+    ).most_common(1)
+    return dtype
+
+
+def precision(parameter: Parameter) -> float:
     """The relative step between the stored floats or scales."""
-    return float(ml_dtypes.finfo(stored.dtype or BFLOAT16).eps)
+    return float(ml_dtypes.finfo(parameter.dtype or BFLOAT16).eps)

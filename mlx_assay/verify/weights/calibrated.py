@@ -1,4 +1,9 @@
-"""See through the channel scales that AWQ and its like fold into a matrix."""
+"""Tell a calibrated weight from a wrong one.
+
+AWQ (Lin et al. 2023) folds channel scales into a matrix, GPTQ (Frantar et al. 2022) moves rounding error
+between its columns, and DWQ trains its scales. Their weights differ from the source's on purpose. So a block
+with changed weights is judged by its output, against the error that plain rounding to the same widths causes.
+"""
 
 import tempfile
 from collections import defaultdict
@@ -11,17 +16,16 @@ import numpy as np
 
 from mlx_assay.log import progress
 from mlx_assay.metrics import typical_error
-from mlx_assay.models.family import role_by_name
 from mlx_assay.quantize.rtn import NotFinite
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.checks.weights import Match, is_calibrated
-from mlx_assay.verify.context import ModelPair
 from mlx_assay.verify.diagnose.tensors import tensor_cause
-from mlx_assay.verify.finding import UNEXPLAINED, Fault, module_of
-from mlx_assay.verify.parameters import Parameter, precision
-from mlx_assay.verify.runner import Call, Outputs, Read, StreamedModel, first_array, tapped
-from mlx_assay.verify.tolerance import output_error
+from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed, module_of
+from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.parameters import Parameter, precision
+from mlx_assay.verify.harness.streamed import Call, Outputs, Read, StreamedModel, first_array, tapped
+from mlx_assay.verify.harness.tolerance import output_error
+from mlx_assay.verify.weights.audit import Match, is_calibrated
 
 _UNRELATED_COSINE = 0.35
 # GPTQ adds error to a weight in order to take it from the outputs.
@@ -63,20 +67,20 @@ def fit_scales(got: np.ndarray, wanted: np.ndarray) -> Rescaled:
         return Rescaled(rows, columns, matters & ~(cosines > _UNRELATED_COSINE))
 
 
-def plainly_rounded(stored: Parameter, original: Parameter, *, rescale: bool) -> np.ndarray:
+def plainly_rounded(parameter: Parameter, original: Parameter, *, rescale: bool) -> np.ndarray:
     """The source's weight with the error that plain rounding adds, under the folder's channel scales."""
     wanted = original.floats()
-    scales = _channel_scales(stored.floats(), wanted) if rescale and stored.width else None
-    return _rounded(stored, wanted) if scales is None else _rounded(stored, wanted * scales) / scales
+    scales = _channel_scales(parameter.floats(), wanted) if rescale and parameter.width else None
+    return _rounded(parameter, wanted) if scales is None else _rounded(parameter, wanted * scales) / scales
 
 
-def denoised(stored: Parameter, original: Parameter) -> np.ndarray:
+def denoised(parameter: Parameter, original: Parameter) -> np.ndarray:
     """The folder's weight without what looks like rounding noise. If it has more than that, it is kept."""
-    got, wanted = stored.floats(), original.floats()
-    if not stored.width or (scales := _channel_scales(got, wanted)) is None:
+    got, wanted = parameter.floats(), original.floats()
+    if not parameter.width or (scales := _channel_scales(got, wanted)) is None:
         return got
     clean = wanted * scales
-    is_noise = np.linalg.norm(got - clean) <= _MOST_NOISE * np.linalg.norm(_rounded(stored, clean) - clean)
+    is_noise = np.linalg.norm(got - clean) <= _MOST_NOISE * np.linalg.norm(_rounded(parameter, clean) - clean)
     return clean if is_noise else got
 
 
@@ -85,79 +89,81 @@ def _channel_scales(got: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
     return fitted.rows * fitted.columns if fitted.unrelated.mean() < 0.1 else None
 
 
-def _rounded(stored: Parameter, values: np.ndarray) -> np.ndarray:
-    rows = values.reshape(-1, *(stored.shape[-1:] or (1,)))
+def _rounded(parameter: Parameter, values: np.ndarray) -> np.ndarray:
+    rows = values.reshape(-1, *(parameter.shape[-1:] or (1,)))
     result = np.empty(rows.shape, np.float32)
     try:
-        for start, stop in stored.chunks():
-            stored.decode(stored.encode(rows[start:stop]), result[start:stop])
+        for start, stop in parameter.chunks():
+            parameter.decode(parameter.encode(rows[start:stop]), result[start:stop])
     except NotFinite:
         return values
-    return result.reshape(stored.shape)
+    return result.reshape(parameter.shape)
 
 
 def _positive(scales: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(scales) & (scales > 1e-4), scales, np.float32(1))
 
 
-class Changes:
-    def __init__(self, subject: ModelPair, weights: dict[str, Parameter], matches: dict[str, Match]) -> None:
-        self._subject, self._weights = subject, weights
+class ChangedWeights:
+    """Tests the blocks that hold a changed weight, each fed the input that the source gives it."""
+
+    def __init__(self, pair: ModelPair, weights: dict[str, Parameter], matches: dict[str, Match]) -> None:
+        self._pair, self._weights = pair, weights
         self._calibrated = is_calibrated(weights, matches)
         self._changed = [name for name in weights if matches[name] == Match.CHANGED]
-        self._twin = subject.twin()
+        self._twin = pair.twin()
         self._layout = self._twin.layout
         blocks = {self._layout.block_of(name) for name in self._changed}
-        self._trials: dict[str, list[str]] = defaultdict(list)
+        self._from_folder: dict[str, list[str]] = defaultdict(list)
         """By block, the weights that are taken from the folder. The key for all the others is empty."""
         for name in weights:
             if (block := self._layout.block_of(name)) in blocks and (
                 self._calibrated or name in self._changed
             ):
-                self._trials[block].append(name)
+                self._from_folder[block].append(name)
         self._called: dict[str, None] = {}
         self._unrelated: dict[str, np.ndarray] = {}
 
-    def first_fault(self, probes: list[Probe]) -> Fault | None:
-        faults: dict[str, Fault | None] = {}
+    def first_fault(self, probes: list[Probe]) -> Finding | None:
+        faults: dict[str, Finding | None] = {}
         with progress("Testing the weights that differ from the source's", len(probes)) as advance:
             for probe in probes[::-1]:  # An image comes last, and reaches the most blocks.
                 self._try_blocks(probe, faults, advance)
         # What no probe reaches, such as the last layer of Phi-3-Vision's tower, has only its values to show.
-        for block in self._trials:
+        for block in self._from_folder:
             if block and block not in faults and not any(faults.values()):
                 faults[block] = self._judge(block, lambda _: 0.0)
         inside = next((fault for fault in faults.values() if fault), None)
-        outside = self._try_outside(probes[-1]) if "" in self._trials else None
-        comes_first = outside and role_by_name(outside.module) in ("embedding", "tower", "projector")
+        outside = self._try_outside(probes[-1]) if "" in self._from_folder else None
+        comes_first = outside and self._pair.role(outside.module) in ("embedding", "tower", "projector")
         fault = outside if comes_first or not inside else inside
         return None if fault and self._is_another_basis(probes[-1]) else fault
 
     def _try_blocks(
-        self, probe: Probe, faults: dict[str, Fault | None], advance: Callable[[float], None]
+        self, probe: Probe, faults: dict[str, Finding | None], advance: Callable[[float], None]
     ) -> None:
-        if any(faults.values()) or self._trials.keys() <= {"", *faults}:
+        if any(faults.values()) or self._from_folder.keys() <= {"", *faults}:
             return
         with tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder:
             drifted = Arrays(Path(folder))
 
             def keeping(call: Call) -> Any:
-                if call.path in self._trials:
+                if call.path in self._from_folder:
                     drifted[call.path] = np.asarray(call.input)
                 return call.run()
 
             def trying(call: Call) -> Any:
-                if call.path in self._trials and call.path not in faults and not any(faults.values()):
+                if call.path in self._from_folder and call.path not in faults and not any(faults.values()):
                     faults[call.path] = self._try_block(call, drifted)
                 return call.run()
 
             if self._calibrated:
-                runner = self._subject.runner(self._stored)
+                runner = self._pair.runner(self._stored)
                 runner.run([lambda: runner.forward(probe, keeping)])
             self._twin.run([lambda: self._twin.forward(probe, trying)], advance)
 
-    def _try_block(self, call: Call, drifted: Arrays) -> Fault | None:
-        names, right = self._trials[call.path], self._observe(call)
+    def _try_block(self, call: Call, drifted: Arrays) -> Finding | None:
+        names, right = self._from_folder[call.path], self._observe(call)
         calls = [call, call.fed(drifted[call.path])] if call.path in drifted else [call]
 
         def errors(read: Read) -> list[np.ndarray]:
@@ -202,10 +208,10 @@ class Changes:
         assert result is not None
         return seen | {call.path: np.asarray(result - given if result.shape == given.shape else result)}
 
-    def _try_outside(self, probe: Probe) -> Fault | None:
-        names, right = self._trials[""], self._outputs(probe, self._subject.read_original)
+    def _try_outside(self, probe: Probe) -> Finding | None:
+        names, right = self._from_folder[""], self._outputs(probe, self._pair.read_original)
 
-        def error(read: Read, rest: Read = self._subject.read_original) -> float:
+        def error(read: Read, rest: Read = self._pair.read_original) -> float:
             return output_error(
                 self._outputs(probe, lambda name: (read if name in names else rest)(name)), right
             )
@@ -223,10 +229,10 @@ class Changes:
 
         return self._judge("", ratio)
 
-    def _judge(self, block: str, ratio: Callable[[str | None], float]) -> Fault | None:
-        """`ratio` gives the error over plain rounding's, with one weight put back to the source's or none."""
+    def _judge(self, block: str, ratio: Callable[[str | None], float]) -> Finding | None:
+        """`ratio(name)` is the block's error divided by plain rounding's, with that weight restored."""
         order = {path: index for index, path in enumerate(self._called)}
-        changed = [name for name in self._trials[block] if name in self._changed]
+        changed = [name for name in self._from_folder[block] if name in self._changed]
         changed.sort(key=lambda name: order.get(module_of(name), len(order)))
         unrelated = [name for name in changed if self._unrelated_rows(name).mean() > 0.1]
         patchy = [name for name in changed if self._is_patchy(name)]
@@ -237,7 +243,7 @@ class Changes:
             return None
         causes = {}
         for name in dict.fromkeys([*patchy, *unrelated, *changed]):
-            causes[name] = cause = tensor_cause(self._subject, name, self._weights[name])
+            causes[name] = cause = tensor_cause(self._pair, name, self._weights[name])
             if cause and (cause.kind not in _REVERSIBLE or not self._calibrated or name in unrelated):
                 return cause
         suspects = patchy or unrelated or changed
@@ -245,8 +251,8 @@ class Changes:
         # Where scales were moved on purpose, one that differs from the source's proves nothing by itself.
         if self._calibrated and not (patchy or unrelated) and len(suspects) > 1 and ratio(name) > allowed:
             words = f"Its weights differ from the source's, and no longer compute the same. {UNEXPLAINED}"
-            return Fault(block or module_of(name), "unknown", words)
-        return causes[name] or Fault(
+            return failed(block or module_of(name), "unknown", words)
+        return causes[name] or failed(
             module_of(name),
             "unknown",
             f"{name} differs from the source's by more than rounding. {UNEXPLAINED}",
@@ -256,9 +262,7 @@ class Changes:
         if name not in self._unrelated:
             got = self._weights[name].floats()
             if got.ndim in (2, 3):
-                self._unrelated[name] = fit_scales(
-                    got, np.asarray(self._subject.read_original(name))
-                ).unrelated
+                self._unrelated[name] = fit_scales(got, np.asarray(self._pair.read_original(name))).unrelated
             else:
                 self._unrelated[name] = ~np.isfinite(got).all()[None]
         return self._unrelated[name]
@@ -268,7 +272,7 @@ class Changes:
         unrelated = self._unrelated_rows(name)
         if unrelated.ndim == 2:
             unrelated = unrelated.mean(1) > 0.5
-        elif role_by_name(module_of(name)) not in ("embedding", "head"):
+        elif self._pair.role(module_of(name)) not in ("embedding", "head"):
             return False
         return bool(unrelated.any() and not unrelated.all())
 
@@ -282,12 +286,12 @@ class Changes:
             or not sample
         ):
             return False
-        right = self._outputs(probe, self._subject.read_original)
+        right = self._outputs(probe, self._pair.read_original)
         got, usual = (output_error(self._outputs(probe, read), right) for read in (self._stored, self._plain))
         return got <= 1.15 * usual and got < 0.7
 
     def _outputs(self, probe: Probe, read: Read) -> Outputs:
-        runner: StreamedModel = self._subject.runner(read)
+        runner: StreamedModel = self._pair.runner(read)
         return runner.run([lambda: runner.forward(probe)])[0]
 
     def _floor(self, names: list[str]) -> float:
@@ -298,12 +302,12 @@ class Changes:
         return self._weights[name].array()
 
     def _plain(self, name: str) -> mx.array:
-        original = self._subject.original(name)
+        original = self._pair.original(name)
         assert original is not None
         return mx.array(plainly_rounded(self._weights[name], original, rescale=name in self._changed))
 
     def _denoised(self, name: str) -> mx.array:
-        original = self._subject.original(name)
+        original = self._pair.original(name)
         assert original is not None
         return mx.array(denoised(self._weights[name], original))
 

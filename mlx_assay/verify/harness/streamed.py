@@ -1,4 +1,4 @@
-"""An MLX model in float32 that holds one block's weights at a time, and whose modules can be watched."""
+"""Run an MLX model in float32 with one block's weights in memory, and watch its modules with taps."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,10 +13,11 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_assay.models.family import role_by_name
+from mlx_assay.models.family import Role
 from mlx_assay.reference.turns import Turns
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.cpu_attention import quick_attention
+from mlx_assay.verify.harness.definition import DefinitionError, in_definition, in_our_code
 
 T = TypeVar("T")
 Read = Callable[[str], mx.array]
@@ -40,7 +41,8 @@ class Call:
         return first_array([*self.args, *self.kwargs.values()])
 
     def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        with in_definition():
+            return self.function(*self.args, **self.kwargs)
 
     def fed(self, value: np.ndarray) -> "Call":
         """The same call with another input of the same size."""
@@ -52,6 +54,7 @@ class Call:
 
 
 Tap = Callable[[Call], Any]
+"""It is given each call of a module that has weights, and returns that module's output."""
 # Each pass is a greenlet, and so has its own tap.
 _TAP: ContextVar[Tap] = ContextVar("tap", default=Call.run)
 
@@ -73,10 +76,11 @@ def first_array(value: Any) -> mx.array | None:
 class Layout:
     """Where a model's parameters and blocks are."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, role: Callable[[str], Role]) -> None:
+        self.role = role
         self.shapes = {name: tuple(value.shape) for name, value in tree_flatten(model.parameters())}
         stacks = dict(_stacks(model))
-        decoders = [path for path in stacks if role_by_name(path) not in ("tower", "projector")]
+        decoders = [path for path in stacks if role(path) not in ("tower", "projector")]
         decoder = max(decoders or stacks, key=lambda path: len(stacks[path]), default="")
         self.layers: list[str] = stacks.get(decoder, [])
         towers = [block for path in stacks if path != decoder for block in stacks[path]]
@@ -91,14 +95,16 @@ class Layout:
 
     def layer_of(self, name: str) -> int | None:
         block = self.block_of(name)
-        return self.layers.index(block) if block in self.layers and role_by_name(block) != "tower" else None
+        return self.layers.index(block) if block in self.layers and self.role(block) != "tower" else None
 
 
 class StreamedModel:
-    def __init__(self, model: nn.Module, read: Read) -> None:
+    """A model whose blocks get their weights from `read` when they are called, and lose them afterwards."""
+
+    def __init__(self, model: nn.Module, read: Read, role: Callable[[str], Role]) -> None:
         model.eval()
         self.model, self._read = model, read
-        self.layout = Layout(model)
+        self.layout = Layout(model, role)
         self.modules = dict(model.named_modules())
         self._slots = dict(_slots(model))
         large = [
@@ -108,7 +114,7 @@ class StreamedModel:
             and module.weight.size >= _LARGE
             and not self.layout.block_of(path)
         ]
-        heads = [path for path in large if role_by_name(path) in ("head", "other")]
+        heads = [path for path in large if role(path) in ("head", "other")]
         order = [*(path for path in large if path not in heads), *self.layout.labels, *heads]
         self._owned: dict[str, list[str]] = {part: [] for part in order}
         for name in self.layout.shapes:
@@ -140,11 +146,20 @@ class StreamedModel:
     def forward(self, probe: Probe, tap: Tap = Call.run) -> Outputs:
         """`logits` `[kept positions, vocabulary]`, or else the named outputs of a model such as CLIP."""
         inputs = {name: mx.array(value) for name, value in probe.inputs.items()}
-        with tapped(self.keeping(probe.keep, len(probe.ids), tap)):
-            if hasattr(self.model, "outputs"):
-                return {name: np.asarray(value) for name, value in self.model.outputs(**inputs).items()}
-            logits = self.model(inputs.pop("input_ids"), **inputs)
+        try:
+            with tapped(self.keeping(probe.keep, len(probe.ids), tap)), in_definition():
+                if hasattr(self.model, "outputs"):
+                    return {name: np.asarray(value) for name, value in self.model.outputs(**inputs).items()}
+                logits = self.model(inputs.pop("input_ids"), **inputs)
+        except DefinitionError as error:
+            error.probe = probe
+            raise
         return {"logits": np.asarray(logits[0, -probe.keep :].astype(mx.float32))}
+
+    def step(self, ids: mx.array, cache: list[Any]) -> mx.array:
+        """Logits `[batch, tokens, vocabulary]` for `ids` `[batch, tokens]` that follow those in the cache."""
+        with in_definition():
+            return self.model(ids, cache=cache)
 
     def keeping(self, keep: int, tokens: int, tap: Tap = Call.run) -> Tap:
         """A tap under which the head sees only the last `keep` positions: a long prompt's logits are huge."""
@@ -164,7 +179,7 @@ class StreamedModel:
 
     @contextmanager
     def holding(self, names: Sequence[str], read: Read) -> Iterator[None]:
-        """Other values for some of the running block's weights."""
+        """Give some weights of the running block other values for a while."""
         self.assign(names, read)
         yield
         self.assign(names, self._read)
@@ -189,15 +204,19 @@ class StreamedModel:
 
 @cache
 def _watched(base: Any) -> type:
+    """A subclass of a module's class whose calls go through the current tap."""
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._intercept(partial(base.__call__, self), args, kwargs)
+        with in_our_code():
+            return self._intercept(partial(base.__call__, self), args, kwargs)
 
     def loading(method: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
         """A tied head reads the embedding's weight with no call of the module."""
 
         def get(self: Any, key: str) -> Any:
             if key == "weight" and self._need:
-                self._need()
+                with in_our_code():
+                    self._need()
             return method(self, key)
 
         return get

@@ -1,10 +1,12 @@
 """Run probes through the PyTorch reference, or take its results from the cache."""
 
 import inspect
+import traceback
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import partial
 from importlib.metadata import version
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +24,7 @@ FORMAT = 2
 
 
 class Recording(NamedTuple):
-    """A probe's outputs are stored under their own names, such as `logits`."""
+    """What to store of one pass. The model's outputs are stored under their own names, such as `logits`."""
 
     probe: Probe
     blocks: bool = False
@@ -30,10 +32,12 @@ class Recording(NamedTuple):
     inside: str = ""
     """Also store those of each module in this block, as `inside.mlp.in`."""
     greedy: int = 0
-    """Store only this many further tokens, as `ids`."""
+    """Generate this many tokens greedily, and store only them, as `ids`."""
 
 
 class Expected:
+    """The reference's results for one source. PyTorch runs only for those that the cache lacks."""
+
     def __init__(self, source: Checkpoint, cache: ReferenceCache, trust_remote_code: bool) -> None:
         self._source, self._cache, self._trusted = source, cache, trust_remote_code
         self._key = [FORMAT, __version__, version("torch"), version("transformers"), source.fingerprint()]
@@ -49,20 +53,28 @@ class Expected:
         return [arrays for key in keys if (arrays := self._cache.get(key))]
 
     def _record(self, requests: dict[str, Recording]) -> None:
-
         drafts = {key: self._cache.draft() for key in requests}
         try:
             wanted = [(requests[key], draft) for key, draft in drafts.items()]
             record(self._source, wanted, trust_remote_code=self._trusted)
         except (InputError, OSError):
             raise
-        except Exception as error:  # transformers and a checkpoint's own code may raise anything.
+        except Exception as error:
+            if not _came_from_transformers(error):
+                raise
             cause = f"{type(error).__name__}: {str(error).strip()[:300]}"
             raise InputError(
                 f"PyTorch cannot run the source ({cause}). Check that transformers opens it."
             ) from error
         for key, draft in drafts.items():
             self._cache.store(key, draft)
+
+
+def _came_from_transformers(error: Exception) -> bool:
+    """Whether transformers, or a checkpoint's own code, raised it below the last frame of ours."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    below = takewhile(lambda module: not module.startswith("mlx_assay."), reversed(modules))
+    return any(module.partition(".")[0] in ("transformers", "transformers_modules") for module in below)
 
 
 # Each pass is a greenlet, and so has its own value.

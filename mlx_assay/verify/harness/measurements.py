@@ -1,0 +1,113 @@
+"""Run the probes through the folder, and through its twin that holds the source's weights.
+
+This only measures. The checks judge the figures.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from mlx_assay.log import progress
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.probes import ProbeSet, ReferenceResults
+from mlx_assay.verify.harness.scores import Decode, Scores, score
+from mlx_assay.verify.harness.streamed import Call, Outputs, Read, StreamedModel
+from mlx_assay.verify.harness.tolerance import Gap, gap
+from mlx_assay.verify.harness.watch import Watch
+from mlx_assay.verify.report.schema import Greedy, LayerError
+
+
+@dataclass
+class Measurements:
+    pair: ModelPair
+    probes: ProbeSet
+    reference: ReferenceResults
+    decode: Decode
+    is_exact: bool
+    """Whether the folder holds the source's very weights. Such a folder is its own twin."""
+    twin_gaps: dict[Probe, Gap] = field(default_factory=dict)
+    folder_gaps: dict[Probe, Gap] = field(default_factory=dict)
+    outputs: dict[Probe, Outputs] = field(default_factory=dict)
+    """The folder's outputs on the first probe and the image."""
+    scores: dict[Probe, Scores] = field(default_factory=dict)
+    """For the windows and the image. An exact folder has none."""
+    greedy: list[Greedy] = field(default_factory=list)
+    _watches: dict[str, Watch] = field(default_factory=dict)
+
+    def run(self, read: Read) -> None:
+        """Fill in the figures. `read` gives the folder's weights."""
+        if not self.is_exact:
+            self._run_twin()
+        self._run_folder(read)
+        if self.is_exact:
+            self.twin_gaps, self._watches["conversion"] = self.folder_gaps, self._watches["accumulated"]
+
+    def layers(self) -> list[LayerError]:
+        def median(kind: str, path: str) -> float | None:
+            errors = self._watches[kind].errors.get(path) if kind in self._watches else None
+            return float(np.median(errors)) if errors is not None and np.isfinite(errors).all() else None
+
+        ours, theirs = (self._watches[kind].experts for kind in ("accumulated", "conversion"))
+        return [
+            LayerError(
+                layer=index,
+                **{kind: median(kind, path) for kind in ("conversion", "alone", "accumulated")},
+                experts_changed=float((ours[path] != theirs[path]).any(1).mean()) if path in ours else None,
+            )
+            for index, path in enumerate(self._watches["accumulated"].layout.layers)
+        ]
+
+    def _run_twin(self) -> None:
+        twin, first, wanted = self.pair.twin(), self.probes.first, self.reference.outputs
+        watch = self._watches["conversion"] = Watch(twin.layout, wanted[first])
+
+        def compare(probe: Probe) -> None:
+            outputs = twin.forward(probe, watch if probe is first else Call.run)
+            self.twin_gaps[probe] = gap(probe, outputs, wanted[probe])
+
+        with progress("Running MLX with the source's weights", 1) as advance:
+            twin.run([partial(compare, probe) for probe in self.probes.exact], advance)
+
+    def _run_folder(self, read: Read) -> None:
+        runner, first = self.pair.runner(read), self.probes.first
+        trace = self.reference.outputs[first]
+        self._watches["accumulated"] = Watch(runner.layout, trace)
+        probes = [*(self.probes.exact if self.is_exact else self.probes.brief), *self.probes.windows]
+        passes: list[Callable[[], object]] = [partial(self._measure, runner, probe) for probe in probes]
+        if not self.is_exact:
+            forced = self._watches["alone"] = Watch(runner.layout, trace, forced=True)
+            passes.append(lambda: runner.forward(first, forced) and None)
+        passes += [partial(self._follow, runner, *continued) for continued in self.reference.greedy]
+        with progress("Running the folder", 1) as advance:
+            runner.run(passes, advance)
+
+    def _measure(self, runner: StreamedModel, probe: Probe) -> None:
+        is_first, wanted = probe is self.probes.first, self.reference.outputs[probe]
+        outputs = runner.forward(probe, self._watches["accumulated"] if is_first else Call.run)
+        if self.is_exact or probe in self.probes.exact:
+            self.folder_gaps[probe] = gap(probe, outputs, wanted)
+        if probe in self.probes.brief:
+            self.outputs[probe] = outputs
+        name = "logits" if "logits" in outputs else "logits_per_image"
+        is_scored = not self.is_exact and (probe.kind == "image" or probe in self.probes.windows)
+        if is_scored and name in outputs and outputs[name].shape == wanted[name].shape:
+            self.scores[probe] = score(probe, wanted[name], outputs[name], self.decode)
+
+    def _follow(self, runner: StreamedModel, prompt: Probe, tokens: list[int]) -> None:
+        """Find where greedy text departs. Up to there both models read the same text, so one pass does."""
+        probe = Probe.of("greedy", [*prompt.ids, *tokens[:-1]], keep=len(tokens))
+        ours = runner.forward(probe)["logits"].argmax(1).tolist()
+        at = next((index for index, token in enumerate(tokens) if ours[index] != token), None)
+        self.greedy.append(
+            Greedy(
+                prompt=self.decode(prompt.ids.tolist()),
+                tokens=len(tokens),
+                departs_at=at,
+                shared=self.decode(tokens[:at]),
+                reference=None if at is None else self.decode(tokens[at : at + 1]),
+                model=None if at is None else self.decode(ours[at : at + 1]),
+            )
+        )

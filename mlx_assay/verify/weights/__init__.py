@@ -1,0 +1,1 @@
+"""Compare a folder's stored tensors with the source's. Nothing here runs PyTorch."""
