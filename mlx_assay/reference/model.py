@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.errors import InputError, UntrustedCode
-from mlx_assay.models.family import Role
+from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
@@ -230,7 +230,11 @@ def open_reference(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
 ) -> Reference:
     """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
-    family = family_for(checkpoint.config)
-    model = build_skeleton(checkpoint, family.reference, trust_remote_code)
+    try:
+        family = family_for(checkpoint.config)
+        build, role = family.reference, family.role
+    except InputError:  # PyTorch can run a model that MLX does not define.
+        build, role = None, role_by_name
+    model = build_skeleton(checkpoint, build, trust_remote_code)
     tensors = torch_tensors(checkpoint, saved_shapes(model)) if checkpoint.is_mlx else checkpoint.tensors
-    return Reference(model, tensors, family.role, device)
+    return Reference(model, tensors, role, device)

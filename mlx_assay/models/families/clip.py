@@ -239,7 +239,10 @@ def translate_config(checkpoint: Checkpoint) -> Config:
 
 
 def role(path: str) -> Role:
-    """Here the towers are the model, and so take its width."""
+    """Here the towers are the model, so their modules have a decoder's roles, and are quantized."""
+    # Only the list itself is a tower. So MLX and PyTorch both count the text's blocks as the layers.
+    if path == "vision_model.encoder.layers":
+        return "tower"
     return "projector" if path.endswith("_projection") else role_by_name(path.removeprefix("vision_model."))
 
 
