@@ -26,10 +26,10 @@ demo: $(INSTALLED)
 
 # Each rewrites its tables and plots in docs/. The inputs take about 60 GB in WORK.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.into_docs speed $(WORK) --plot docs/images/speed.png
-	$(BIN)/python -m benchmarks.into_docs kernel
-	$(BIN)/python -m benchmarks.into_docs generation
+	$(BIN)/python -m benchmarks.into_docs speed.conversion $(WORK) --plot docs/images/speed.png
+	$(BIN)/python -m benchmarks.into_docs speed.kernel
+	$(BIN)/python -m benchmarks.into_docs speed.generation
 
 bench-quality: $(INSTALLED)
 	$(if $(TEXT),,$(error Give the text to score on, such as WikiText-2's test split: make $@ TEXT=test.txt))
-	$(BIN)/python -m benchmarks.into_docs quality $(WORK)/quality $(TEXT) --plot docs/images/quality.png
+	$(BIN)/python -m benchmarks.into_docs quality.size_against_loss $(WORK)/quality $(TEXT) --plot docs/images/quality.png

@@ -1,7 +1,7 @@
 """Exchange prompt caches with real mlx-lm 0.32 and 0.31, both ways, and compare the next tokens.
 
 pip install --no-deps --target old mlx-lm==0.31.3
-python -m benchmarks.kv_exchange old FOLDER...
+python -m benchmarks.kv.exchange old FOLDER...
 
 Each version runs in a process of its own, in float32, so that rounding cannot break a tie differently.
 """

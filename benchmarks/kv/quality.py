@@ -1,7 +1,7 @@
 """KL and bytes of our caches and of mlx-lm's, on a text that `kv profile` did not see.
 
 mlx-assay kv profile FOLDER --kv-bits 4 --context 2048
-python -m benchmarks.kv_quality FOLDER TEXT
+python -m benchmarks.kv.quality FOLDER TEXT
 
 Every token is scored as if it were generated, so that none gains from a prompt read in floats.
 """

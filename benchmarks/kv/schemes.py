@@ -1,6 +1,6 @@
 """KL of the known answers to outlier channels, on keys alone and on values alone.
 
-python -m benchmarks.kv_schemes FOLDER TEXT
+python -m benchmarks.kv.schemes FOLDER TEXT
 
 Every token is rounded, in groups of 64, so all schemes take the same bytes.
 """

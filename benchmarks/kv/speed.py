@@ -1,6 +1,6 @@
 """Bytes, time and peak memory of a generation step on one layer's cache, against mlx-lm's caches.
 
-python -m benchmarks.kv_speed [--tokens 8192] [--heads 32] [--kv-heads 8] [--size 128]
+python -m benchmarks.kv.speed [--tokens 8192] [--heads 32] [--kv-heads 8] [--size 128]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Does `verify` fail every broken folder, say where and why, and pass every sound one?
 
-python -m benchmarks.faults [broken|sound] [--families llama phi3 ...] [--bits 0 4]
+python -m benchmarks.parity.faults [broken|sound] [--families llama phi3 ...] [--bits 0 4]
 """
 
 import argparse

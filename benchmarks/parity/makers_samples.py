@@ -126,7 +126,7 @@ def main() -> None:
         files[name] = np.frombuffer(content, np.uint8)
         files[f"{name}.json"] = np.array(json.dumps(config).encode())
         print(name, {key: (str(tensor.dtype), *tensor.shape) for key, tensor in stored.items()})
-    np.savez_compressed(Path(__file__).parents[1] / "tests/inputs/data/makers.npz", **files)
+    np.savez_compressed(Path(__file__).parents[2] / "tests/inputs/data/makers.npz", **files)
 
 
 if __name__ == "__main__":

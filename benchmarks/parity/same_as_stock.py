@@ -1,13 +1,13 @@
 """On real models: our tensors against mlx_lm.convert's, and what stock mlx-lm writes with our folder.
 
-python -m benchmarks.same_as_stock WORK_FOLDER
+python -m benchmarks.parity.same_as_stock WORK_FOLDER
 """
 
 import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.speed import HUB_INPUTS, source_for
+from benchmarks.speed.conversion import HUB_INPUTS, source_for
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 

@@ -1,6 +1,6 @@
 """Train an adapter on a real model, kill the run half-way, and let it resume.
 
-Usage: python -m benchmarks.adapter_training MLX_FOLDER TEXT_FILE SCRATCH_FOLDER
+Usage: python -m benchmarks.quality.adapter_training MLX_FOLDER TEXT_FILE SCRATCH_FOLDER
 """
 
 import json

@@ -1,6 +1,6 @@
 """What each step of calibration is worth: KL at 4 bits with that one step left out.
 
-python -m benchmarks.calibration_steps WORK_FOLDER TEXT... [--source FOLDER]
+python -m benchmarks.quality.calibration_steps WORK_FOLDER TEXT... [--source FOLDER]
 
 Each row is a whole calibration. Score on text that is kept for tuning, such as WikiText-2's validation split.
 """
@@ -15,9 +15,9 @@ import mlx_assay  # noqa: F401  (it gives MLX a tuned BLAS on Linux, and must co
 
 # isort: split
 import torch
-from benchmarks.scoring import Scorer, folder_weights
+from benchmarks.quality.scoring import Scorer, folder_weights
 
-from benchmarks.quality import download_source
+from benchmarks.quality.size_against_loss import download_source
 from mlx_assay.convert import calibrated, convert
 from mlx_assay.quantize.calibration import grids, rounding, sweep
 from mlx_assay.quantize.calibration.moments import INPUT_DAMPING

@@ -1,6 +1,6 @@
 """Make the folders that calibration is compared with: mlx-lm's rounding, GPTQ and AWQ, at equal bytes.
 
-python benchmarks/quantizer_peers.py SOURCE CALIBRATION.txt OUTPUT rtn4|rtn3|gptq|awq
+python benchmarks/quality/quantizer_peers.py SOURCE CALIBRATION.txt OUTPUT rtn4|rtn3|gptq|awq
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Size against KL from 3 to 8 bits: our two methods, mlx_lm.convert and llama.cpp, on the same tokens.
 
-python -m benchmarks.quality WORK_FOLDER TEXT [--tools NAME...] [--sizes 3.5 4.5] [--plot FILE.png]
+python -m benchmarks.quality.size_against_loss WORK_FOLDER TEXT [--tools NAME...] [--sizes 3.5 4.5] [--plot FILE.png]
 
 Points are kept in WORK_FOLDER as they come, so a second run makes only those that are missing.
 llama.cpp's importance matrix comes from our default calibration text.
@@ -20,7 +20,7 @@ import mlx_assay  # noqa: F401  (it gives MLX a tuned BLAS on Linux, and must co
 
 # isort: split
 import mlx_lm
-from benchmarks.scoring import Scorer, folder_weights
+from benchmarks.quality.scoring import Scorer, folder_weights
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
@@ -70,7 +70,7 @@ def makers(
 
     @cache
     def llama_cpp() -> Any:
-        from benchmarks.llama_cpp import LlamaCpp
+        from benchmarks.quality.llama_cpp import LlamaCpp
 
         tokenizer = AutoTokenizer.from_pretrained(source)
         text = work / "calibration.txt"

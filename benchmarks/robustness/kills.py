@@ -1,6 +1,6 @@
 """Kill a conversion at random moments: the output is whole or absent, and a rerun gives the same bytes.
 
-python -m benchmarks.kills SOURCE_FOLDER WORK_FOLDER
+python -m benchmarks.robustness.kills SOURCE_FOLDER WORK_FOLDER
 """
 
 import random

@@ -1,6 +1,6 @@
 """The memory that `adapter train` adds for each byte of 10 MB of data, in each form that data takes.
 
-Usage: python -m benchmarks.adapter_memory MODEL_FOLDER TEXT_FILE
+Usage: python -m benchmarks.speed.adapter_memory MODEL_FOLDER TEXT_FILE
 """
 
 import json

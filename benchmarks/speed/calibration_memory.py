@@ -1,6 +1,6 @@
 """Peak memory of a calibration at one and at ten times the layers, on random models as wide as SmolLM2-135M.
 
-python -m benchmarks.calibration_memory WORK_FOLDER
+python -m benchmarks.speed.calibration_memory WORK_FOLDER
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import measure
+from benchmarks.speed.conversion import measure
 from tests import tiny
 
 ATTENTION = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}

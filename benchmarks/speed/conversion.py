@@ -1,6 +1,6 @@
 """Time 4-bit conversion beside its peers, each as a whole process, in turn, from a warm file cache.
 
-python -m benchmarks.speed WORK_FOLDER [--inputs ...] [--tools ...] [--repeats 3] [--cold] [--plot FILE]
+python -m benchmarks.speed.conversion WORK_FOLDER [--inputs ...] [--tools ...] [--repeats 3] [--cold] [--plot FILE]
 
 The work folder keeps the last race on each input, and the table shows them all.
 """
@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
-from benchmarks.gguf_input import write_gguf
-from benchmarks.random_phi import save_random_phi
+from benchmarks.speed.gguf_input import write_gguf
+from benchmarks.speed.random_phi import save_random_phi
 from huggingface_hub import snapshot_download
 
 HUB_INPUTS = {

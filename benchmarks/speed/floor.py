@@ -1,6 +1,6 @@
 """The least that any converter does: read the source, and write as many bytes as the output has.
 
-python benchmarks/floor.py SOURCE OUTPUT_FILE BYTES
+python benchmarks/speed/floor.py SOURCE OUTPUT_FILE BYTES
 """
 
 import sys

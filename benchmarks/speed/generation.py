@@ -1,6 +1,6 @@
 """Tokens a second of `mlx-assay generate` and `mlx_lm.generate` on 4-bit SmolLM2-135M, as each reports them.
 
-python -m benchmarks.generation
+python -m benchmarks.speed.generation
 """
 
 import re

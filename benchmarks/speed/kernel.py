@@ -1,6 +1,6 @@
 """Our affine kernel against mx.quantize on a CPU, in millions of weights a second.
 
-python -m benchmarks.kernel
+python -m benchmarks.speed.kernel
 """
 
 import os

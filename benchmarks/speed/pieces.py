@@ -1,6 +1,6 @@
 """Conversion on two ranks, with a rank killed, and streamed from a stand-in Hub. For Linux with two cores.
 
-python -m benchmarks.pieces WORK_FOLDER
+python -m benchmarks.speed.pieces WORK_FOLDER
 """
 
 import os
@@ -11,8 +11,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from benchmarks.kills import hashes
-from benchmarks.random_phi import save_random_phi
+from benchmarks.robustness.kills import hashes
+from benchmarks.speed.random_phi import save_random_phi
 
 from mlx_assay.checkpoint import open_checkpoint
 from tests.distributed import ring

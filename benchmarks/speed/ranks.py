@@ -1,7 +1,7 @@
 """A model on several processes of this machine, against the same model on one. For Linux.
 
-python -m benchmarks.ranks WORK_FOLDER real    # SmolLM2-135M, and its text under mlx.launch
-python -m benchmarks.ranks WORK_FOLDER wide    # four random layers of Phi-3.5-mini's width
+python -m benchmarks.speed.ranks WORK_FOLDER real    # SmolLM2-135M, and its text under mlx.launch
+python -m benchmarks.speed.ranks WORK_FOLDER wide    # four random layers of Phi-3.5-mini's width
 """
 
 import json
@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from benchmarks.random_phi import save_random_phi
+from benchmarks.speed.random_phi import save_random_phi
 
 from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
 from tests.distributed import ring
@@ -77,7 +77,7 @@ def one_rank(folder: str, parallel: str, logits_file: str) -> None:
 def measure(folder: Path, count: int, parallel: str) -> tuple[np.ndarray, list[dict[str, float]]]:
     arguments = [
         "-m",
-        "benchmarks.ranks",
+        "benchmarks.speed.ranks",
         "--rank",
         folder,
         parallel,

@@ -1,6 +1,6 @@
 """The time and memory of `verify`, whole process, beside plain transformers on the same tokens.
 
-python -m benchmarks.verify_cost WORK [time] [memory] [layers]
+python -m benchmarks.speed.verify_cost WORK [time] [memory] [layers]
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.speed import measure, warm
+from benchmarks.speed.conversion import measure, warm
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert import convert

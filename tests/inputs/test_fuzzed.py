@@ -1,4 +1,4 @@
-"""A short run of benchmarks/fuzz.py."""
+"""A short run of benchmarks/robustness/fuzz.py."""
 
 import pytest
 from hypothesis import given, settings
