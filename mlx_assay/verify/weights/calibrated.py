@@ -135,7 +135,7 @@ class ChangedWeights:
                 faults[block] = self._judge(block, lambda _: 0.0)
         inside = next((fault for fault in faults.values() if fault), None)
         outside = self._try_outside(probes[-1]) if "" in self._from_folder else None
-        comes_first = outside and self._pair.role(outside.module) in ("embedding", "tower", "projector")
+        comes_first = outside and self._pair.role(outside.place) in ("embedding", "tower", "projector")
         fault = outside if comes_first or not inside else inside
         return None if fault and self._is_another_basis(probes[-1]) else fault
 
