@@ -21,7 +21,7 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.quantize.kv import make_cache, setting_for
-from mlx_assay.quantize.kv.files.fit import cast
+from mlx_assay.quantize.kv.files.canonical import cast
 from mlx_assay.quantize.kv.profile.loss import FloatRun, stock_cache
 from mlx_assay.quantize.kv.setting import float_dtype
 

@@ -1,6 +1,7 @@
 """Size against KL from 3 to 8 bits: our two methods, mlx_lm.convert and llama.cpp, on the same tokens.
 
-python -m benchmarks.quality.size_against_loss WORK_FOLDER TEXT [--tools NAME...] [--sizes 3.5 4.5] [--plot FILE.png]
+python -m benchmarks.quality.size_against_loss WORK_FOLDER TEXT [--tools NAME...] [--sizes 3.5 4.5]
+    [--plot FILE.png]
 
 Points are kept in WORK_FOLDER as they come, so a second run makes only those that are missing.
 llama.cpp's importance matrix comes from our default calibration text.
@@ -20,11 +21,11 @@ import mlx_assay  # noqa: F401  (it gives MLX a tuned BLAS on Linux, and must co
 
 # isort: split
 import mlx_lm
-from benchmarks.quality.scoring import Scorer, folder_weights
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from transformers import AutoTokenizer
 
+from benchmarks.quality.scoring import Scorer, folder_weights
 from mlx_assay.convert import convert
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 

@@ -1,6 +1,7 @@
 """Time 4-bit conversion beside its peers, each as a whole process, in turn, from a warm file cache.
 
-python -m benchmarks.speed.conversion WORK_FOLDER [--inputs ...] [--tools ...] [--repeats 3] [--cold] [--plot FILE]
+python -m benchmarks.speed.conversion WORK_FOLDER [--inputs ...] [--tools ...] [--repeats 3] [--cold]
+    [--plot FILE]
 
 The work folder keeps the last race on each input, and the table shows them all.
 """
@@ -16,9 +17,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
+
 from benchmarks.speed.gguf_input import write_gguf
 from benchmarks.speed.random_phi import save_random_phi
-from huggingface_hub import snapshot_download
 
 HUB_INPUTS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from benchmarks.quality.llama_cpp import add_sizes
 
+from benchmarks.quality.llama_cpp import add_sizes
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from benchmarks.robustness.kills import hashes
 from benchmarks.speed.random_phi import save_random_phi
-
 from mlx_assay.checkpoint import open_checkpoint
 from tests.distributed import ring
 from tests.hub import Hub

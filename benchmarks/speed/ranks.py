@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from benchmarks.speed.random_phi import save_random_phi
 
+from benchmarks.speed.random_phi import save_random_phi
 from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
 from tests.distributed import ring
 

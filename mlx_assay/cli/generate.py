@@ -59,16 +59,16 @@ def command(
     request = Request(prompts=prompts and prompts + further_prompts, **flags)
     from mlx_assay.convert.options import Options
     from mlx_assay.distributed.ranks import launched
+    from mlx_assay.generate.loading import load_for_generation
     from mlx_assay.generate.replies import generate
-    from mlx_assay.generate.runner import load_runner
 
     options = Options(bits=bits, group_size=group_size, trust_remote_code=trust_remote_code)
     with launched("generate") as ranks:
         if request.prompt_cache and (adapter or bits or ranks.size > 1):
             raise InputError("A prompt cache fits only the folder that made it, whole and with no adapter.")
         streams = ranks.leads and not as_json and len(request.prompts) == 1 and request.beams == 1
-        runner = load_runner(folder, options, adapter, ranks, parallel)
-        result = generate(runner, request, _print_piece if streams else None)
+        loaded = load_for_generation(folder, options, adapter, ranks, parallel)
+        result = generate(loaded, request, _print_piece if streams else None)
     if not ranks.leads:
         return
     if as_json:

@@ -56,7 +56,7 @@ def _cache_path(job: Job) -> Path:
 
 def _measure(job: Job) -> Sensitivities:
     from mlx_assay.convert.calibrated import estimated_progress, source_model, targets, text_windows
-    from mlx_assay.quantize.calibration.sensitivity import measure
+    from mlx_assay.quantize.sensitivity import measure
 
     windows = text_windows(job)
     count = min(_WINDOWS, len(windows))

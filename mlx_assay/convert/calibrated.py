@@ -15,7 +15,7 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job, require_text_model
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
-from mlx_assay.quantize.calibration.passes import quantize_model
+from mlx_assay.quantize.calibrate import quantize_model
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors

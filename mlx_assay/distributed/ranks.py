@@ -104,7 +104,7 @@ def this_rank() -> Ranks:
             # Unless strict, every rank that fails to join would carry on alone.
             group = mx.distributed.init(strict=True)
         except (RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot join the other ranks: {error} {_JOIN_ADVICE}") from None
+            raise InputError(f"Cannot join the other ranks: {error} {_JOIN_ADVICE}") from error
     links = tuple(open_connections() - before) if is_ring else ()
     for link in links:
         sleep_while_waiting(link)

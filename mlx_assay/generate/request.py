@@ -36,8 +36,8 @@ class Request:
             raise InputError('There is no prompt. Add --prompt "your text".')
         try:
             "".join((*self.prompts, self.system or "")).encode()
-        except UnicodeEncodeError:
-            raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.") from None
+        except UnicodeEncodeError as error:
+            raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.") from error
         if self.beams > 1 and self.temperature:
             raise InputError("Beam search does not sample. Leave out --temperature or --beams.")
         if self.top_p < 1 and not self.temperature:

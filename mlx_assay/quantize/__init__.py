@@ -1,1 +1,9 @@
-"""Weight and KV-cache quantization."""
+"""Weight and KV-cache quantization, with one file for each method or idea.
+
+- `width`: how MLX stores a quantized weight.
+- `rtn`: round to nearest, the default.
+- `calibrate`: the calibrated method, built from `hessian`, `fisher` and `gptq`.
+- `sensitivity` and `allocation`: mixed precision within a budget.
+- `calibration/`: the text and the machinery that runs the source.
+- `kv/`: quantized KV caches.
+"""

@@ -15,7 +15,7 @@ from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
-from mlx_assay.quantize.calibration import passes
+from mlx_assay.quantize import calibrate
 from mlx_assay.quantize.calibration.text import read_passages
 from mlx_assay.verify import verify
 from tests import tiny
@@ -77,10 +77,10 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_pa
                 raise KeyboardInterrupt
             return result
 
-        monkeypatch.setattr(passes, function.__name__, wrapped)
+        monkeypatch.setattr(calibrate, function.__name__, wrapped)
 
-    stop_once_in_block(0, passes.survey_block)
-    stop_once_in_block(1, passes.quantize_block)
+    stop_once_in_block(0, calibrate.block_factors)
+    stop_once_in_block(1, calibrate.quantize_block)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             convert(llama, tmp_path / "resumed", **options)

@@ -1,1 +1,4 @@
-"""Quantization that is fitted to text. The arithmetic needs PyTorch alone, and runs on any of its devices."""
+"""What the calibrated methods share: text, target weights, replay of a block, and files on disk.
+
+It needs PyTorch, and runs on any of its devices. `quantize/calibrate.py` drives it.
+"""

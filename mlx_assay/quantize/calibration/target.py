@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -49,3 +50,15 @@ def slabs(count: int, size: int) -> list[slice]:
     """Split `count` things of `size` elements each into runs whose temporaries stay small."""
     step = max(1, (1 << 23) // size)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+class Rounded(NamedTuple):
+    codes: Tensor
+    """`[stack, rows, columns]`, uint8."""
+    scales: Tensor
+    """`[stack, rows, groups]`, as are the biases."""
+    biases: Tensor
+
+    def values(self) -> Tensor:
+        groups = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
+        return torch.addcmul(self.biases[..., None], groups, self.scales[..., None]).flatten(-2)

@@ -10,8 +10,7 @@ import torch
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.disk import write_array, written_whole
 from mlx_assay.errors import InputError
-from mlx_assay.quantize.calibration.rounding import Rounded
-from mlx_assay.quantize.calibration.target import Target
+from mlx_assay.quantize.calibration.target import Rounded, Target
 
 
 class Workspace:

@@ -1,8 +1,5 @@
 """Attention on a quantized cache, and the route to it from any mlx-lm model."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +8,7 @@ from mlx_lm.models.base import create_causal_mask
 
 from mlx_assay.models.attention import Mask
 from mlx_assay.quantize.kv.store import Store
+from mlx_assay.upstream.mlx_lm_attention import patch_attention
 
 # Scores are held for this many queries at a time.
 _QUERIES_AT_ONCE = 256
@@ -116,28 +114,6 @@ def _attend(
     return output.reshape(batch, heads, count, -1).astype(queries.dtype)
 
 
-@dataclass(frozen=True)
-class _Routed:
-    """mlx-lm's `scaled_dot_product_attention`, unchanged for any cache but ours."""
-
-    stock: Callable[..., mx.array]
-
-    def __call__(self, queries: mx.array, keys: Any, values: Any, *more: Any, **named: Any) -> mx.array:
-        if not isinstance(keys, Fetched):
-            return self.stock(queries, keys, values, *more, **named)
-        named |= dict(zip(("cache", "scale", "mask", "sinks"), more, strict=False))
-        named.pop("cache", None)
-        return attend(queries, keys, values, **named)
-
-
 def route_attention(model: nn.Module) -> None:
-    """Send the model's attention to `attend` when its cache is ours.
-
-    mlx-lm's own hook, a `bits` attribute, allows one width and no float tokens. So the function is wrapped
-    in the modules that define this model.
-    """
-    for name in {cls.__module__ for layer in model.modules() for cls in type(layer).__mro__}:
-        names = vars(sys.modules[name]) if name in sys.modules else {}
-        stock: Any = names.get("scaled_dot_product_attention")
-        if getattr(stock, "__module__", None) in ("mlx_lm.models.base", "mlx_vlm.models.base"):
-            names["scaled_dot_product_attention"] = _Routed(stock)
+    """Make the model call `attend` whenever its keys come from one of our caches."""
+    patch_attention(model, Fetched, attend)

@@ -7,17 +7,18 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
-from mlx_lm.models.cache import BatchRotatingKVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
 from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
+from mlx_assay.upstream.mlx_lm_cache import PaddedWindow, window_in_order
 
 # Classes go by name, since mlx-vlm has copies of mlx-lm's. A subclass may hold more, and is left alone.
 QUANTIZABLE = ("KVCache", "RotatingKVCache", "ChunkedKVCache")
-_ARRAYS_BY_ROW = (*QUANTIZABLE, "QuantizedKVCache", "BatchKVCache", "_PaddedWindow")
+_ARRAYS_BY_ROW = (*QUANTIZABLE, "QuantizedKVCache", "BatchKVCache", "PaddedWindow")
 
 
 def kind(cache: Any) -> str:
@@ -75,10 +76,7 @@ def tokens_in_order(cache: Any) -> tuple[mx.array, mx.array]:
     if kind(cache) != "RotatingKVCache":
         held = cache.offset - getattr(cache, "start_position", 0)
         return cache.keys[:, :, :held], cache.values[:, :, :held]
-    keys, values = (cache._temporal_order(side) for side in (cache.keys, cache.values))
-    if (stale := keys.shape[2] - cache.max_size) > 0:
-        return cache._trim(stale, keys), cache._trim(stale, values)
-    return keys, values
+    return window_in_order(cache)
 
 
 def reorder(caches: Sequence[Any], rows: mx.array | Sequence[int]) -> None:
@@ -108,15 +106,6 @@ def _masked_windows(model: nn.Module, count: int) -> list[int | None]:
     return [None] * count
 
 
-class _PaddedWindow(BatchRotatingKVCache):
-    """mlx-lm's misplaces the padding by a column when several tokens follow a turn of its ring."""
-
-    def make_mask(self, count: int, *more: Any, **named: Any) -> mx.array:
-        if count > 1:
-            self._temporal_order()
-        return super().make_mask(count, *more, **named)
-
-
 def _padded(cache: Any, left_padding: list[int]) -> Any:
     classes = sys.modules[type(cache).__module__]
     match kind(cache):
@@ -127,7 +116,7 @@ def _padded(cache: Any, left_padding: list[int]) -> Any:
         case "RotatingKVCache" if cache.keep:
             return PaddedCache(packed_from(cache, Setting((FLOAT_BITS,), (FLOAT_BITS,))), left_padding)
         case "RotatingKVCache":
-            return _PaddedWindow(cache.max_size, left_padding)
+            return PaddedWindow(cache.max_size, left_padding)
         case "ArraysCache":
             cache.left_padding = mx.array(left_padding)
             return cache

@@ -19,11 +19,20 @@ from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
 from mlx_assay.models.registry import family_for
-from mlx_assay.quantize.kv.files import LAYOUTS, PromptFile, check_writable, is_finite, read_file, write_file
-from mlx_assay.quantize.kv.files.fit import OWN_LAYOUT, cast, describe, fitted
-from mlx_assay.quantize.kv.files.matching import adopted, check_model, model_name
-from mlx_assay.quantize.kv.files.origin import CacheOrigin, fingerprint
-from mlx_assay.quantize.kv.files.tidy import position, tidy
+from mlx_assay.quantize.kv.files import (
+    LAYOUTS,
+    CacheOrigin,
+    PromptFile,
+    adopted,
+    check_model,
+    check_writable,
+    fingerprint,
+    is_finite,
+    model_name,
+    read_file,
+    write_file,
+)
+from mlx_assay.quantize.kv.files.canonical import OWN_LAYOUT, cast, describe, fitted, position, tidy
 from mlx_assay.quantize.kv.layers import kind, make_cache, quantize_cache
 from mlx_assay.quantize.kv.setting import Setting, check_width, float_dtype, setting_for
 
@@ -68,7 +77,7 @@ def save_prompt(
         try:
             tidied = [cast(tidy(cache), dtype) for cache in caches]
         except ValueError as error:
-            raise InputError(f"This model's cache cannot be saved: {error}.") from None
+            raise InputError(f"This model's cache cannot be saved: {error}.") from error
         return fitted(tidied, layout, None if setting else bits, nearest=nearest)
 
     with progress(f"Reading {len(ids):,} tokens", len(ids)) as advance:
@@ -208,7 +217,7 @@ def _rendered(tokenizer: Any, messages: list[dict[str, str]], **options: bool) -
         return tokenizer.apply_chat_template(messages, tokenize=False, **options)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"The chat template refuses this prompt: {cause}. Try --raw.") from None
+        raise InputError(f"The chat template refuses this prompt: {cause}. Try --raw.") from error
 
 
 def _keep_embeddings(model: nn.Module, caches: list[Any], ids: list[int]) -> None:

@@ -64,9 +64,9 @@ class Setting:
                 for side, bits in widths.items()
             }
             return cls(**(fields | listed))
-        except (TypeError, KeyError):
+        except (TypeError, KeyError) as error:
             names = ", ".join(cls.__dataclass_fields__)
-            raise InputError(f"A setting needs keys and values, and its only fields are {names}.") from None
+            raise InputError(f"A setting needs keys and values, and its only fields are {names}.") from error
 
     def of_layer(self, layer: int) -> "Setting":
         if len(self.keys) == 1:
@@ -114,4 +114,4 @@ def _stored_setting(checkpoint: Checkpoint) -> Setting:
     try:
         return Setting.parse(profile.get("setting"))
     except InputError as error:
-        raise InputError(f"In {name}: {error} Mend it, or run `mlx-assay kv profile` again.") from None
+        raise InputError(f"In {name}: {error} Mend it, or run `mlx-assay kv profile` again.") from error

@@ -10,8 +10,7 @@ import pytest
 from mlx_assay.quantize.kv import Setting, reorder
 from mlx_assay.quantize.kv.cache import PackedCache
 from mlx_assay.quantize.kv.files import PromptFile, read_file, write_file
-from mlx_assay.quantize.kv.files.fit import fitted, in_floats
-from mlx_assay.quantize.kv.files.tidy import tidy
+from mlx_assay.quantize.kv.files.canonical import fitted, in_floats, tidy
 from mlx_assay.quantize.kv.layers import packed_from, tokens_in_order
 from tests import chance
 

@@ -21,7 +21,7 @@ from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.quantize.kv import Setting, make_cache
 from mlx_assay.quantize.kv.profile.loss import FIRST_GROUP_ENDS, FloatRun, stock_cache
-from mlx_assay.quantize.kv.profile.results import LayerLoss, Profile, WidthLoss, read_profile
+from mlx_assay.quantize.kv.profile.results import LayerLoss, Profile, WidthLoss, plot, read_profile
 from mlx_assay.quantize.kv.profile.search import (
     DEFAULT_MAX_KL,
     PROBE_BITS,
@@ -75,9 +75,9 @@ def profile(
     meter = _Meter(FloatRun(model, ids, _SNAPSHOTS), sizes, dtype)
     widths, sensitivity = meter.widths(), meter.sensitivity()
     notice("Choosing a setting")
-    search = Search(sizes, meter.base, sensitivity, meter.run.probe, meter.trial)
+    search = Search(sizes, meter.base, sensitivity, meter.run.probe, meter.candidate)
     uniform = [
-        *(meter.trial(meter.uniform(bits)) for bits in AFFINE_BITS),
+        *(meter.candidate(meter.uniform(bits)) for bits in AFFINE_BITS),
         Candidate(_FLOATS, sizes.total(None), 0),
     ]
     best = search.within_bytes(max_bytes, uniform) if max_bytes else search.within_kl(max_kl, uniform)
@@ -103,8 +103,6 @@ def profile(
         widths=widths,
         layers=[LayerLoss(layer=layer, **sides) for layer, sides in by_layer.items()],
     )
-    from mlx_assay.quantize.kv.profile.plot import plot
-
     with written_whole(folder / PLOT) as picture:
         plot(result, picture)
     write_whole(folder / PROFILE, result.model_dump_json(indent=2) + "\n")
@@ -124,7 +122,7 @@ class _Meter:
     def uniform(self, bits: int) -> Setting:
         return replace(self.base, keys=(bits,), values=(bits,))
 
-    def trial(self, setting: Setting) -> Candidate:
+    def candidate(self, setting: Setting) -> Candidate:
         return Candidate(setting, self.sizes.total(setting), _later_half(self._kl(setting)))
 
     def bins(self, by_position: np.ndarray) -> list[np.ndarray]:
@@ -137,7 +135,7 @@ class _Meter:
         rows = []
         with progress("Measuring each width", len(AFFINE_BITS)) as advance:
             for bits in AFFINE_BITS:
-                setting, nbytes, kl = self.trial(self.uniform(bits))
+                setting, nbytes, kl = self.candidate(self.uniform(bits))
                 stock = stock_cache(self.run.model, bits, self.stock_group, self.dtype)
                 row = WidthLoss(
                     bits=bits,

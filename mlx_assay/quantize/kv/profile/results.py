@@ -1,4 +1,4 @@
-"""`kv-profile.json`: what a model's cache loses at each width, and the setting that was chosen."""
+"""`kv-profile.json` and its plot: what a model's cache loses at each width, and the chosen setting."""
 
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,15 @@ from pydantic import BaseModel
 from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
+from mlx_assay.quantize.kv.profile.search import PROBE_BITS, SIDES
 from mlx_assay.quantize.kv.setting import FORMAT, PROFILE, Setting
 from mlx_assay.units import format_bytes
 
 _STOCK_GROUP = 64
+
+_COLOURS = {"keys": "#0072b2", "values": "#e69f00"}
+# Smaller figures are rounding, and a log axis cannot show zero.
+_FLOOR = 1e-7
 
 
 class WidthLoss(BaseModel):
@@ -90,5 +95,45 @@ def read_profile(folder: str | Path) -> Profile | None:
         return None
     try:
         return Profile.model_validate(content)
-    except pydantic.ValidationError:
-        raise InputError(f"{path} is damaged. Run `mlx-assay kv profile` again.") from None
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path} is damaged. Run `mlx-assay kv profile` again.") from error
+
+
+def plot(profile: Profile, path: Path) -> None:
+    """The profile as one picture. Matplotlib is slow to import, and reading a profile does not need it."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 7.5), layout="constrained")
+    axes = figure.subplot_mosaic([["width", "context"], ["layer", "chosen"]])
+    setting, bits = Setting.parse(profile.setting), [width.bits for width in profile.widths]
+    layers = [row.layer for row in profile.layers]
+
+    def line(name: str, x: list[int], kl: list[float | None], **style: object) -> None:
+        if shown := [(at, max(loss, _FLOOR)) for at, loss in zip(x, kl, strict=True) if loss is not None]:
+            axes[name].semilogy(*zip(*shown, strict=True), marker=".", **style)
+
+    line("width", bits, [width.stock_kl for width in profile.widths], label="stock mlx-lm", color="grey")
+    line("width", bits, [width.kl for width in profile.widths], label="keys and values", color="black")
+    for side, shift in zip(SIDES, (-0.2, 0.2), strict=True):
+        style = {"label": side, "color": _COLOURS[side]}
+        line("width", bits, [getattr(width, side) for width in profile.widths], **style)
+        line("layer", layers, [getattr(row, side) for row in profile.layers], **style)
+        chosen = [getattr(setting.of_layer(layer), side)[0] for layer in layers]
+        axes["chosen"].bar([layer + shift for layer in layers], chosen, 0.4, **style)
+    for rank, width in enumerate(profile.widths):
+        shade = str(0.2 + 0.11 * rank)
+        line("context", profile.contexts, list(width.by_context), label=f"{width.bits} bits", color=shade)
+    line(
+        "context", profile.contexts, list(profile.by_context), label="chosen", color="#009e73", linewidth=2.5
+    )
+
+    axes["width"].set(title="By width", xlabel="bits", ylabel="KL, nats a token", xticks=bits)
+    axes["context"].set(title="Over the context", xlabel="tokens", ylabel="KL, nats a token")
+    axes["layer"].set(title=f"One layer at {PROBE_BITS} bits", xlabel="layer", ylabel="KL, nats a token")
+    axes["chosen"].set(title="The chosen setting", xlabel="layer", ylabel="bits (16 is floats)")
+    for name, panel in axes.items():
+        panel.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+        panel.spines[["top", "right"]].set_visible(False)
+        if name in ("layer", "chosen"):
+            panel.locator_params(axis="x", integer=True)
+    figure.savefig(path, format="png", dpi=100)

@@ -1,4 +1,4 @@
-"""The bytes of a model's cache at one context length, under any setting."""
+"""Size a model's cache under any setting, and search for the best setting within a budget."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.allocation import Choice, allocate
 from mlx_assay.quantize.kv import make_cache
-from mlx_assay.quantize.kv.files.tidy import leaves
+from mlx_assay.quantize.kv.files.canonical import leaves
 from mlx_assay.quantize.kv.layers import kind
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, WIDTHS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS
@@ -144,16 +144,22 @@ class Search:
     measure: Callable[[Setting], Candidate]
 
     def within_bytes(self, allowed: int, uniform: list[Candidate]) -> Candidate:
-        trials = [self._best_plan(allowed), *(trial for trial in uniform if trial.bytes <= allowed)]
-        return min(trials, key=lambda trial: trial.kl)
+        candidates = [
+            self._best_plan(allowed),
+            *(candidate for candidate in uniform if candidate.bytes <= allowed),
+        ]
+        return min(candidates, key=lambda candidate: candidate.kl)
 
     def within_kl(self, max_kl: float, uniform: list[Candidate]) -> Candidate:
         """The smallest setting that was measured to pass. `uniform` has floats, which always do."""
 
         def smallest() -> Candidate:
-            return min((trial for trial in trials if trial.kl <= max_kl), key=lambda trial: trial.bytes)
+            return min(
+                (candidate for candidate in candidates if candidate.kl <= max_kl),
+                key=lambda candidate: candidate.bytes,
+            )
 
-        trials, least = list(uniform), min(trial.bytes for trial in uniform)
+        candidates, least = list(uniform), min(candidate.bytes for candidate in uniform)
         bit = self.sizes.stock(2) - self.sizes.stock(1)
         latest = smallest()
         for _ in range(_KL_ROUNDS if latest.kl else 0):
@@ -162,7 +168,7 @@ class Search:
             allowed = min(max(least, latest.bytes + round(bits * bit)), smallest().bytes - bit // 10)
             if allowed < least:
                 break
-            trials.append(latest := self._best_plan(allowed))
+            candidates.append(latest := self._best_plan(allowed))
             if 0.8 * max_kl <= latest.kl <= max_kl:
                 break
         return smallest()

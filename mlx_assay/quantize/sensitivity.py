@@ -1,4 +1,8 @@
-"""Measure how much KL each weight's rounding would add, at any width."""
+"""Estimate the KL that quantizing each weight would add, at any width, without quantizing it.
+
+Rounding error is modelled as uniform noise over one step of the grid. The Kronecker factors from `fisher.py`
+turn that noise into a KL. `allocation.py` then spends a budget by these figures.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,18 +10,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration import vocabulary
-from mlx_assay.quantize.calibration.moments import (
-    INPUT_DAMPING,
-    OUTPUT_DAMPING,
-    TABLE_DAMPING,
-    Damping,
-    Moments,
-)
-from mlx_assay.quantize.calibration.survey import survey_block
-from mlx_assay.quantize.calibration.tape import Tape
+from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
+from mlx_assay.quantize.fisher import HeadFisher, block_factors, embedding_factors
+from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING, TABLE_DAMPING, Damping, Hessian
 from mlx_assay.quantize.width import AFFINE_GROUPS
 from mlx_assay.reference.model import Reference
 
@@ -37,7 +34,8 @@ def measure(
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each target that the text reaches. `folder` takes the activations meanwhile."""
     device = reference.device
-    tape = Tape(reference, windows, Workspace(folder, device), lambda share: advance(_FORWARD * share))
+    replay = Replay(reference, windows, Workspace(folder, device), lambda share: advance(_FORWARD * share))
+    head = HeadFisher(replay)
     results: dict[str, Sensitivity] = {}
 
     def add(name: str, weights: Tensor, costs: dict[str, tuple[Tensor, Tensor]]) -> None:
@@ -46,7 +44,7 @@ def measure(
         for size in (size for size in AFFINE_GROUPS if weights.shape[-1] % size == 0):
             groups = weights.unflatten(-1, (-1, size))
             # An error is uniform over a step, and the KL is half of the quadratic form.
-            squares = (groups.amax(-1) - groups.amin(-1)).square() / (12 * 2 * tape.tokens)
+            squares = (groups.amax(-1) - groups.amin(-1)).square() / (12 * 2 * replay.tokens)
             for method, (rows, columns) in costs.items():
                 ranked = columns.unflatten(-1, (-1, size)).sort(descending=True).values
                 if method == "calibrated":
@@ -55,23 +53,25 @@ def measure(
                 loss = rows[:, None] @ squares @ ranked.sum(-1, keepdim=True)
                 totals[method][str(size)] = totals[method].get(str(size), 0.0) + float(loss.sum())
 
-    for layer in reversed(tape.layers):
+    for layer in reversed(replay.layers):
         present = {target.name: target for target in in_layer(targets, layer)}
-        survey = survey_block(tape, layer, list(present.values()), tape.gradients, with_inputs=True)
-        for group, inputs in survey.inputs.items():
-            names = [name for name in group if name in survey.outputs]
+        factors = block_factors(replay, layer, list(present.values()), head.gradients, with_inputs=True)
+        for group, inputs in factors.inputs.items():
+            names = [name for name in group if name in factors.outputs]
             # The targets of one product share its inputs, whose weights count all of their gradients.
-            diagonals = torch.cat([_diagonal(survey.outputs[name]) for name in names], 1)
+            diagonals = torch.cat([_diagonal(factors.outputs[name]) for name in names], 1)
             whole = diagonals.sum(1, keepdim=True) + 1e-30
             for experts in inputs.slabs(present[names[0]].shape[1]):
                 plain, left = _costs(inputs, experts, INPUT_DAMPING)
                 for name in names:
-                    rows = _costs(survey.outputs[name], experts, OUTPUT_DAMPING)
+                    rows = _costs(factors.outputs[name], experts, OUTPUT_DAMPING)
                     plain_rows, left_rows = (cost / whole[experts] for cost in rows)
                     costs = {"rtn": (plain_rows, plain), "calibrated": (left_rows, left)}
                     add(name, present[name].read(experts, device), costs)
-        advance((1 - _FORWARD) / len(tape.layers))
-    for target, columns, shares, _ in vocabulary.tables(tape, in_layer(targets, None), tape.gradients):
+        advance((1 - _FORWARD) / len(replay.layers))
+    for target, columns, shares, _ in embedding_factors(
+        replay, head, in_layer(targets, None), head.gradients
+    ):
         plain, left = _costs(columns, slice(0, 1), TABLE_DAMPING)
         for some in slabs(*target.shape[1:]):
             costs = {"rtn": (shares[None, some], plain), "calibrated": (shares[None, some], left)}
@@ -79,11 +79,11 @@ def measure(
     return results
 
 
-def _diagonal(sample: Moments) -> Tensor:
-    return sample.sums.diagonal(dim1=-2, dim2=-1).flatten(1)
+def _diagonal(hessian: Hessian) -> Tensor:
+    return hessian.sums.diagonal(dim1=-2, dim2=-1).flatten(1)
 
 
-def _costs(sample: Moments, experts: slice, damping: Damping) -> tuple[Tensor, Tensor]:
-    """What an error in each place costs by itself, and once other places have made up for it."""
-    plain = _diagonal(sample)[experts]
-    return plain, sample.feedback(experts, damping).costs.view_as(plain).minimum(plain)
+def _costs(hessian: Hessian, experts: slice, damping: Damping) -> tuple[Tensor, Tensor]:
+    """The cost of a unit error in each row or column: under plain rounding, and with error feedback."""
+    plain = _diagonal(hessian)[experts]
+    return plain, hessian.cholesky(experts, damping).costs.view_as(plain).minimum(plain)

@@ -1,19 +1,22 @@
-"""See and change a block's matrix products, whatever its modules are called.
+"""Intercept a block's matrix multiplications, whatever its modules are called.
 
-A product is caught at the operation, and its weight is matched with the MLX model's by the values in its
-rows. So PyTorch may fuse, split, stack, transpose or interleave what MLX does not.
+Each matmul is caught as PyTorch performs it. Its weight is matched to the MLX model's by the values in its
+rows. So PyTorch may fuse, split, stack, transpose or interleave weights that MLX does not.
+Large matmuls run in bfloat16 where the hardware has it, which is exact enough for statistics.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.precision import narrowed
 from mlx_assay.quantize.calibration.target import Target
+from mlx_assay.quantize.hessian import _TINY
 
 _SIGNED_COLUMNS = 64
 _MULTIPLIERS = np.random.default_rng(0).integers(1 << 62, size=_SIGNED_COLUMNS) * 2 + 1
@@ -23,8 +26,29 @@ Group = tuple[str, ...]
 """The names of the targets that PyTorch multiplies by in one product."""
 
 
+# On a CPU, PyTorch and oneDNN each keep 1,024 compiled bfloat16 products, one a shape. Every expert has
+# another number of tokens, so these would grow to gigabytes. Both are read at the first such product.
+for _capacity in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "32")
+
+
+def narrowed(values: Tensor) -> Tensor:
+    """The values in the dtype that large products are taken in."""
+    return values.to(_product_dtype(values.device))
+
+
+@cache
+def _product_dtype(device: torch.device) -> torch.dtype:
+    """Models are trained in bfloat16, and it is three times as fast where the hardware has it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
 @dataclass(eq=False)
-class Site:
+class Matmul:
     """One matrix that the block multiplies by."""
 
     exact: Tensor
@@ -45,24 +69,24 @@ class Site:
         self.rounded[self.rows[name]] = values.to(self.rounded.dtype)
 
 
-Handler = Callable[[Site, Tensor], Tensor]
-"""From a site and its inputs `[..., inputs]` to the outputs that the block goes on with."""
+Handler = Callable[[Matmul, Tensor], Tensor]
+"""From a matmul and its inputs `[..., inputs]` to the outputs that the block goes on with."""
 
 
 def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.nn.functional.linear(inputs.to(weight.dtype), weight).float()
 
 
-def exact_product(site: Site, inputs: Tensor) -> Tensor:
-    return multiply(inputs, site.exact)
+def exact_product(matmul: Matmul, inputs: Tensor) -> Tensor:
+    return multiply(inputs, matmul.exact)
 
 
-class Taps:
+class Interceptor:
     """Until `close`, each product with one of the module's weights goes to `handler`."""
 
     def __init__(self, module: torch.nn.Module, targets: Sequence[Target] = ()) -> None:
         self.handler: Handler = exact_product
-        self.sites: dict[tuple[Any, ...], Site] = {}
+        self.matmuls: dict[tuple[Any, ...], Matmul] = {}
         self._unclaimed: dict[int, list[tuple[str, int, np.ndarray]]] = {}
         for target in targets:
             experts, rows, _ = target.shape
@@ -78,48 +102,48 @@ class Taps:
             if weight is not None and weight.ndim in (2, 3)
         ]
         for parameters, name, weight in self._originals:
-            parameters[name] = _Tapped.of(weight, self)
+            parameters[name] = _InterceptedWeight.of(weight, self)
 
     def close(self) -> None:
         for parameters, name, weight in self._originals:
             # A streamed block may have been unloaded since.
-            if isinstance(parameters[name], _Tapped):
+            if isinstance(parameters[name], _InterceptedWeight):
                 parameters[name] = weight
-        self._originals, self.sites, self.handler = [], {}, exact_product
+        self._originals, self.matmuls, self.handler = [], {}, exact_product
 
     def product(self, inputs: Tensor, weight: Tensor) -> Tensor:
         if weight.ndim == 3:
             return torch.stack([self.product(*pair) for pair in zip(inputs, weight, strict=True)])
         key = (weight.data_ptr(), weight.shape, weight.stride())
-        if key not in self.sites:
-            self.sites[key] = self._locate(weight)
-        return self.handler(self.sites[key], inputs)
+        if key not in self.matmuls:
+            self.matmuls[key] = self._locate(weight)
+        return self.handler(self.matmuls[key], inputs)
 
-    def _locate(self, weight: Tensor) -> Site:
+    def _locate(self, weight: Tensor) -> Matmul:
         fast = narrowed(weight).contiguous()
-        site = Site(fast, fast)
+        matmul = Matmul(fast, fast)
         if not self._unclaimed:
-            return site
+            return matmul
         present = _signatures(weight.cpu().numpy())
         order = present.argsort(kind="stable")
         for key in dict.fromkeys(present.tolist()):
             candidates = self._unclaimed.get(key, [])
             for position, (name, expert, wanted) in enumerate(candidates):
-                if (site.rows and expert != site.expert) or not np.isin(wanted, present).all():
+                if (matmul.rows and expert != matmul.expert) or not np.isin(wanted, present).all():
                     continue
                 rows = order[np.searchsorted(present, wanted, sorter=order)]
                 first = int(rows[wanted.argmax()] - wanted.argmax())
                 in_a_run = first >= 0 and np.array_equal(present[first : first + len(wanted)], wanted)
-                site.expert = expert
-                site.rows[name] = (
+                matmul.expert = expert
+                matmul.rows[name] = (
                     slice(first, first + len(wanted))
                     if in_a_run
                     else torch.from_numpy(rows).to(weight.device)
                 )
                 del candidates[position]
                 break
-        site.rows = dict(sorted(site.rows.items()))
-        return site
+        matmul.rows = dict(sorted(matmul.rows.items()))
+        return matmul
 
 
 def _signatures(matrix: np.ndarray) -> np.ndarray:
@@ -130,39 +154,52 @@ def _signatures(matrix: np.ndarray) -> np.ndarray:
     return (bits.astype(np.int64) * _MULTIPLIERS).sum(1) & np.iinfo(np.int64).max
 
 
-class _Tapped(Tensor):
+class _InterceptedWeight(Tensor):
     """A weight, or a view of one."""
 
-    taps: Taps
+    interceptor: Interceptor
 
     @staticmethod
-    def of(weight: Tensor, taps: Taps) -> "_Tapped":
-        tapped = weight.as_subclass(_Tapped)
-        tapped.taps = taps
-        return tapped
+    def of(weight: Tensor, interceptor: Interceptor) -> "_InterceptedWeight":
+        wrapped = weight.as_subclass(_InterceptedWeight)
+        wrapped.interceptor = interceptor
+        return wrapped
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
             match args:
-                case (inputs, _Tapped() as weight, *rest) if func is torch.nn.functional.linear:
+                case (inputs, _InterceptedWeight() as weight, *rest) if func is torch.nn.functional.linear:
                     bias, matrix = rest[0] if rest else kwargs.get("bias"), weight.as_subclass(Tensor)
-                case (bias, inputs, _Tapped() as weight) if func is torch.addmm and not kwargs:
+                case (bias, inputs, _InterceptedWeight() as weight) if func is torch.addmm and not kwargs:
                     matrix = weight.as_subclass(Tensor).mT
-                case (inputs, _Tapped() as weight) if func in _MATMULS and weight.ndim in (2, inputs.ndim):
+                case (inputs, _InterceptedWeight() as weight) if func in _MATMULS and weight.ndim in (
+                    2,
+                    inputs.ndim,
+                ):
                     bias, matrix = None, weight.as_subclass(Tensor).mT
                 case _:
-                    return _keep_taps(func(*args, **kwargs), args[0] if args else None)
-            outputs = weight.taps.product(inputs, matrix)
+                    return _wrap_view(func(*args, **kwargs), args[0] if args else None)
+            outputs = weight.interceptor.product(inputs, matrix)
             return outputs if bias is None else outputs + bias
 
 
-def _keep_taps(result: Any, source: Any) -> Any:
+def _wrap_view(result: Any, source: Any) -> Any:
     is_view = (
-        isinstance(source, _Tapped)
+        isinstance(source, _InterceptedWeight)
         and isinstance(result, Tensor)
         and result.ndim in (2, 3)
         and result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
     )
-    return _Tapped.of(result, source.taps) if is_view else result
+    return _InterceptedWeight.of(result, source.interceptor) if is_view else result
+
+
+def squared_norm(vectors: Tensor) -> Tensor:
+    """The squared norm of each row, kept above zero."""
+    return torch.linalg.vector_norm(vectors, dim=-1).square() + _TINY
+
+
+def slope(cause: Tensor, effect: Tensor) -> float:
+    """The multiple of `cause` that is nearest to `effect`."""
+    return float((cause * effect).sum() / squared_norm(cause.flatten()))

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mlx_assay.checkpoint import LazyTensor
-from mlx_assay.quantize.calibration.rounding import Feedback, round_weights
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace, kept_tensors
+from mlx_assay.quantize.gptq import Cholesky, round_weights
 from mlx_assay.quantize.width import AFFINE_BITS, Width
 from tests import chance
 
@@ -24,25 +24,25 @@ def weights(*shape):
 
 def test_feedback_divides_by_its_matrix():
     matrix, rows = correlated(2, 48, 1), weights(2, 5, 48)
-    assert torch.allclose(Feedback.of(matrix).divide(rows) @ matrix, rows, atol=0.02)
+    assert torch.allclose(Cholesky.of(matrix).divide(rows) @ matrix, rows, atol=0.02)
 
 
 def test_each_side_lowers_the_loss():
     source, inputs, outputs = weights(2, 64, 192), correlated(2, 192, 1), correlated(2, 64, 2)
 
     def loss(by_columns, by_rows):
-        rounded = round_weights(source, Feedback.of(by_columns, 64), by_rows, Width(4), torch.bfloat16)
+        rounded = round_weights(source, Cholesky.of(by_columns, 64), by_rows, Width(4), torch.bfloat16)
         errors = rounded.values() - source
         return ((outputs @ errors) * (errors @ inputs)).sum()
 
     assert loss(inputs, None) < 0.4 * loss(torch.eye(192).repeat(2, 1, 1), None)
-    assert loss(inputs, Feedback.of(outputs)) < 0.6 * loss(inputs, None)
+    assert loss(inputs, Cholesky.of(outputs)) < 0.6 * loss(inputs, None)
 
 
 @pytest.mark.parametrize("bits", AFFINE_BITS)
 def test_a_searched_grid_beats_the_one_that_mlx_takes(bits):
     source = weights(1, 1500, 128).bfloat16().float()
-    even = Feedback.of(torch.eye(128)[None], 64)
+    even = Cholesky.of(torch.eye(128)[None], 64)
     ours = round_weights(source, even, None, Width(bits), torch.bfloat16).values()
     codes, *grid = mx.quantize(mx.array(source.numpy()).astype(mx.bfloat16), bits=bits)
     theirs = np.array(mx.dequantize(codes, *(part.astype(mx.float32) for part in grid), bits=bits))
@@ -52,21 +52,21 @@ def test_a_searched_grid_beats_the_one_that_mlx_takes(bits):
 def test_a_column_that_outweighs_its_group_gets_a_level():
     source, moments = weights(1, 200, 128), torch.eye(128)[None]
     moments[0, 70, 70] = 1e4
-    errors = round_weights(source, Feedback.of(moments, 64), None, Width(4), torch.float16).values() - source
+    errors = round_weights(source, Cholesky.of(moments, 64), None, Width(4), torch.float16).values() - source
     assert errors[..., 70].std() < 0.02 * errors.std()
     assert errors.std() < 0.1
 
 
 def test_constant_groups_are_exact():
     source = torch.cat([torch.zeros(1, 3, 64), torch.full((1, 3, 64), 0.5)], -1)
-    rounded = round_weights(source, Feedback.of(correlated(1, 128, 1), 64), None, Width(3), torch.float16)
+    rounded = round_weights(source, Cholesky.of(correlated(1, 128, 1), 64), None, Width(3), torch.float16)
     assert torch.equal(rounded.values(), source)
 
 
 @pytest.mark.parametrize("bits", AFFINE_BITS)
 def test_mlx_reads_back_the_values_that_were_chosen(bits, tmp_path):
     source, width = weights(2, 6, 96), Width(bits, 32)
-    rounded = round_weights(source, Feedback.of(correlated(2, 96, 1), 32), None, width, torch.bfloat16)
+    rounded = round_weights(source, Cholesky.of(correlated(2, 96, 1), 32), None, width, torch.bfloat16)
     target = Target("w.weight", LazyTensor.of(source.numpy()), width, torch.bfloat16)
     Workspace(tmp_path, source.device).keep(target, [rounded])
     codes, scales, biases = (

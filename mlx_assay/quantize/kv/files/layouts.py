@@ -1,24 +1,135 @@
-"""The layouts of mlx-lm up to 0.31 and of Swift, where a cache's fields are text in the metadata."""
+"""The layouts of a prompt-cache file. Each is safetensors, with dotted names that spell out nested lists.
 
-from typing import Any
+- mlx-lm 0.32 stores every field of a cache as a tensor. Our own layout is the same, with one more class.
+- mlx-lm up to 0.31 stores those fields as text in the metadata.
+- Swift's layout is like 0.31's, with flat lists and a few more fields.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
-from mlx_assay.quantize.kv.files.tidy import arrays_of, require
-from mlx_assay.quantize.kv.files.trees import Flat, nested
+from mlx_assay.quantize.kv.cache import PackedCache
+from mlx_assay.quantize.kv.files.canonical import STOCK_KINDS, arrays_of, require
 from mlx_assay.quantize.kv.layers import kind
+from mlx_assay.quantize.kv.setting import Setting
+from mlx_assay.quantize.kv.store import Store
+from mlx_assay.upstream.mlx_lm_cache import columns_seen, write_index
 
-USER = "1."
+_PATH = re.compile(r"[0-9]{1,5}(\.[0-9]{1,5}){0,11}")
+
+USER_PREFIX_0_32 = "0."
+"""The prefix of the user's metadata."""
+_PACKED_FORMAT = 1
+
+USER_PREFIX_0_31 = "1."
 """The prefix of the user's metadata."""
 SWIFT_STATE = "__mlx_lm_state_"
 """Swift's prefix for what a model keeps beside its cache, such as the positions of images."""
 SWIFT_STATE_CLASS = "__mlx_lm_state_v1__:"
-_STEP = 256
+_SWIFT_STEP = 256
 
 
-def read(flat: Flat) -> list[tuple[str, Any]]:
+class Flat(NamedTuple):
+    tensors: dict[str, mx.array]
+    metadata: dict[str, str]
+
+
+def nested(table: Mapping[str, Any], prefix: str = "", *, gaps: bool = False) -> list[Any]:
+    """The entries under a prefix. With `gaps`, one that is missing at the top is an empty list."""
+    root: dict[int, Any] = {}
+    for name, value in table.items():
+        if name.startswith(prefix):
+            if not _PATH.fullmatch(path := name.removeprefix(prefix)):
+                raise ValueError(f"it has an entry named {name[:80]}")
+            *parents, last = map(int, path.split("."))
+            node = root
+            for index in parents:
+                node = node.setdefault(index, {})
+            node[last] = value
+    return _listed({index: [] for index in range(max(root, default=0)) if gaps} | root)
+
+
+def _listed(node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if node and max(node) >= len(node):
+        raise ValueError("an entry is missing")
+    return [_listed(node[index]) for index in range(len(node))]
+
+
+def is_0_32(metadata: dict[str, str]) -> bool:
+    return metadata.get("2.0") == ""
+
+
+def read_0_32(flat: Flat) -> list[tuple[str, Any]]:
+    """Each layer's class and state."""
+    values: dict[str, Any] = dict(flat.tensors)
+    for name, form in nested(flat.metadata, "2.")[1:]:
+        if form == "string":
+            values[name] = "".join(map(chr, values[name].tolist()))
+        else:
+            values[name] = None if form == "none" else values[name].item()
+    classes, states = nested(flat.metadata, "1."), nested(values)
+    require(len(classes) == len(states), f"it names {len(classes)} layers and holds {len(states)}")
+    return list(zip(classes, states, strict=True))
+
+
+def build_0_32(name: str, state: Any) -> Any:
+    if name == "CacheList":
+        return stock.CacheList(*(build_0_32(child, child_state) for child_state, child in state))
+    if name == "PackedCache":
+        return _packed_cache(*state)
+    require(name in STOCK_KINDS, f"its class {name} is unknown")
+    return getattr(stock, name).from_state(state)
+
+
+def write_0_32(caches: list[Any]) -> Flat:
+    tensors: dict[str, mx.array] = {}
+    forms: list[Any] = [""]
+    for name, value in tree_flatten([_state(cache) for cache in caches]):
+        if isinstance(value, str):
+            form, value = "string", list(map(ord, value))
+        elif value is None:
+            form, value = "none", []
+        else:
+            form = "" if isinstance(value, mx.array) else "scalar"
+        tensors[name] = mx.array(value)
+        forms += [(name, form)] if form else []
+    return Flat(tensors, dict(tree_flatten([{}, list(map(kind, caches)), forms])))
+
+
+def _state(cache: Any) -> Any:
+    if kind(cache) != "PackedCache":
+        return cache.state
+    cache.settle()
+    fields = {name: getattr(cache, name) for name in ("offset", "window", "keep", "chunk_size")}
+    fields |= {"format": _PACKED_FORMAT, "setting": asdict(cache.setting)}
+    stores = [[store.hidden, store.head, store.tail, *store.body] for store in cache.stores]
+    return [json.dumps(fields), *stores]
+
+
+def _packed_cache(text: str, *stores: list[Any]) -> PackedCache:
+    fields = json.loads(text)
+    require(fields["format"] == _PACKED_FORMAT, "it comes from a newer mlx-assay")
+    setting = Setting.parse(fields["setting"])
+    cache = PackedCache(setting, fields["window"], fields["keep"], fields["chunk_size"])
+    cache.offset = fields["offset"]
+    sides = ((setting.keys[0], setting.rotate_keys), (setting.values[0], False)) if stores else ()
+    cache.stores = tuple(
+        Store(bits, setting.group_size, rotated, head, tuple(body), tail, hidden)
+        for (bits, rotated), (hidden, head, tail, *body) in zip(sides, stores, strict=True)
+    )
+    return cache
+
+
+def read_0_31(flat: Flat) -> list[tuple[str, Any]]:
     """Each layer's class, with its tensors and fields."""
     classes, fields = nested(flat.metadata, "2."), nested(flat.metadata, "0.")
     tensors = nested(flat.tensors, gaps=True)
@@ -39,10 +150,10 @@ def is_swift(layers: list[tuple[str, Any]]) -> bool:
     )
 
 
-def build(name: str, state: Any) -> Any:
+def build_0_31(name: str, state: Any) -> Any:
     tensors, fields = state
     if name == "CacheList":
-        return stock.CacheList(*(build(*child) for child in _children(tensors, fields)))
+        return stock.CacheList(*(build_0_31(*child) for child in _children(tensors, fields)))
     if name in ("ArraysCache", "MambaCache"):
         return _arrays_cache(name, tensors, fields)
     keys, values = tensors[:2] if tensors else (None, None)
@@ -107,8 +218,8 @@ def _arrays_cache(name: str, tensors: list[mx.array], fields: Any) -> Any:
     return cache
 
 
-def write_python(caches: list[Any]) -> Flat:
-    classes, tensors, fields = zip(*map(_for_python, caches), strict=True)
+def write_0_31(caches: list[Any]) -> Flat:
+    classes, tensors, fields = zip(*map(_for_0_31, caches), strict=True)
     return Flat(dict(tree_flatten(tensors)), dict(tree_flatten([fields, {}, classes])))
 
 
@@ -118,17 +229,17 @@ def write_swift(caches: list[Any], class_prefix: str = "") -> Flat:
     return Flat(dict(tree_flatten(tensors)), dict(tree_flatten([fields, {}, names])))
 
 
-def _for_python(cache: Any) -> tuple[str, Any, Any]:
+def _for_0_31(cache: Any) -> tuple[str, Any, Any]:
     """Class, tensors and fields."""
     name, fields = kind(cache), []
     match name:
         case "CacheList":
-            classes, tensors, child_fields = zip(*map(_for_python, cache.caches), strict=True)
+            classes, tensors, child_fields = zip(*map(_for_0_31, cache.caches), strict=True)
             return name, tensors, (classes, child_fields)
         case "ArraysCache":
             return name, cache.cache, ""
         case "RotatingKVCache":
-            fields = [cache.keep, cache.max_size, cache.offset, cache._idx]
+            fields = [cache.keep, cache.max_size, cache.offset, write_index(cache)]
         case "QuantizedKVCache":
             fields = [cache.offset, cache.group_size, cache.bits]
         case "ChunkedKVCache" if cache.chunk_size is None:
@@ -137,7 +248,7 @@ def _for_python(cache: Any) -> tuple[str, Any, Any]:
             fields = [cache.chunk_size, cache.start_position]
         case "BatchRotatingKVCache":
             # Its reader takes any text, "False" too, to mean that the ring has turned.
-            fields = [cache.max_size, cache._offset, cache._idx, ""]
+            fields = [cache.max_size, columns_seen(cache), write_index(cache), ""]
     rows = [cache.offset, cache.left_padding] if name.startswith("Batch") else []
     return name, [cache.keys, cache.values, *rows], list(map(str, fields)) or ""
 
@@ -164,9 +275,9 @@ def _for_swift(cache: Any) -> tuple[str, list[mx.array], list[str]]:
         case "RotatingKVCache":
             # Without a sixth field, which older versions refuse, Swift takes the window for the model's own.
             origin = getattr(cache, "swift_origin", ["requested"] if cache.keep else [])
-            fields = [cache.keep, cache.max_size, _STEP, cache.offset, cache._idx, *origin]
+            fields = [cache.keep, cache.max_size, _SWIFT_STEP, cache.offset, write_index(cache), *origin]
         case "QuantizedKVCache":
-            fields = [_STEP, cache.offset, cache.group_size, cache.bits]
+            fields = [_SWIFT_STEP, cache.offset, cache.group_size, cache.bits]
         case "ChunkedKVCache":
             fields = [cache.chunk_size, cache.start_position]
         case _:

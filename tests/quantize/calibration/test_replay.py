@@ -8,8 +8,7 @@ import torch
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.calibrated import source_model, targets
 from mlx_assay.convert.options import Options
-from mlx_assay.quantize.calibration.stages import find_stages, find_writers
-from mlx_assay.quantize.calibration.tape import Tape
+from mlx_assay.quantize.calibration.replay import Replay, find_stages, find_writers
 from mlx_assay.quantize.calibration.target import in_layer
 from mlx_assay.quantize.calibration.workspace import Workspace
 from tests import tiny
@@ -19,10 +18,10 @@ from tests import tiny
 def second_block(folder, model_type, **config):
     job = plan_job(tiny.save_model(folder / "source", model_type, **config), None, Options(bits=4))
     reference = source_model(job)
-    tape = Tape(reference, tiny.IDS.tolist(), Workspace(folder, reference.device), lambda _: None)
+    replay = Replay(reference, tiny.IDS.tolist(), Workspace(folder, reference.device), lambda _: None)
     present = in_layer(targets(job), 1)
-    with torch.no_grad(), tape.tapped(1, present) as taps:
-        yield tape, taps, present, find_stages(tape, 1, taps, tape.inputs(1)[0])
+    with torch.no_grad(), replay.intercepted(1, present) as interceptor:
+        yield replay, interceptor, present, find_stages(replay, 1, interceptor, replay.inputs(1)[0])
 
 
 def short(name):
@@ -38,12 +37,14 @@ def short(name):
     ],
 )
 def test_transposed_fused_and_interleaved_weights_are_found(model_type, config, tmp_path):
-    with second_block(tmp_path, model_type, **config) as (tape, taps, present, _):
-        sites = {(name, site.expert): site for site in taps.sites.values() for name in site.rows}
+    with second_block(tmp_path, model_type, **config) as (replay, interceptor, present, _):
+        matmuls = {
+            (name, matmul.expert): matmul for matmul in interceptor.matmuls.values() for name in matmul.rows
+        }
         for target in (target for target in present if target.width):
-            for expert, matrix in enumerate(target.read(slice(0, target.shape[0]), tape.reference.device)):
-                site = sites[target.name, expert]
-                assert torch.equal(site.exact[site.rows[target.name]], matrix.to(site.exact.dtype))
+            for expert, matrix in enumerate(target.read(slice(0, target.shape[0]), replay.reference.device)):
+                matmul = matmuls[target.name, expert]
+                assert torch.equal(matmul.exact[matmul.rows[target.name]], matrix.to(matmul.exact.dtype))
 
 
 @pytest.mark.parametrize(
@@ -55,13 +56,15 @@ def test_transposed_fused_and_interleaved_weights_are_found(model_type, config, 
     ],
 )
 def test_stages_and_writers_to_the_residual_stream(model_type, config, expected, tmp_path):
-    with second_block(tmp_path, model_type, **config) as (tape, taps, present, stages):
+    with second_block(tmp_path, model_type, **config) as (replay, interceptor, present, stages):
         assert [sorted(short(name) for group in stage for name in group) for stage in stages] == [
             ["k_proj", "q_proj", "v_proj"],
             ["o_proj"],
             ["gate_proj", "up_proj"],
             ["down_proj"],
         ]
-        writers = find_writers(tape, 1, taps, tape.inputs(1)[0], {target.name for target in present})
-        found = {short(site.group[0]): gain for site, gain in writers.items()}
+        writers = find_writers(
+            replay, 1, interceptor, replay.inputs(1)[0], {target.name for target in present}
+        )
+        found = {short(matmul.group[0]): gain for matmul, gain in writers.items()}
         assert found == pytest.approx(expected, rel=1e-3)

@@ -30,7 +30,7 @@ class LoadedModel:
     ranks: Ranks
 
 
-def load_runner(
+def load_for_generation(
     folder: str, options: Options, adapter: str | None, ranks: Ranks, parallel: str
 ) -> LoadedModel:
     if ranks.size > 1 and (adapter or options.width):

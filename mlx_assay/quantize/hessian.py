@@ -1,4 +1,8 @@
-"""Second moments of a product's inputs, and of the gradients at its outputs."""
+"""Accumulate a layer's Hessian over the calibration text, damp it, and take its Cholesky factor.
+
+The Hessian of a linear layer's squared error is the second moment of its inputs (GPTQ, arXiv 2210.17323).
+Here the damping grows as the sample shrinks, which matters for experts that see few tokens.
+"""
 
 from contextlib import suppress
 from typing import NamedTuple
@@ -7,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mlx_assay.errors import InputError
-from mlx_assay.quantize.calibration.rounding import Feedback
 from mlx_assay.quantize.calibration.target import slabs
+from mlx_assay.quantize.gptq import Cholesky
 
-# Output moments are kept for runs of at most this many rows, so that they are smaller than the weights.
+# G is kept in blocks of at most this many rows, so that it is smaller than the weight.
 _MAX_CHUNK = 1024
 # Each expert's sample is padded with this many tokens a dimension from all the experts.
 _PRIOR = 0.5
@@ -18,14 +22,14 @@ _TINY = 1e-30
 
 
 class Damping(NamedTuple):
-    """What is added to a moment's diagonal, so that a fit to one text holds for others."""
+    """What is added to a Hessian's diagonal, so that a fit to one text holds for others."""
 
     sampling: float
-    """Times the entry itself and the dimensions for each token: a small sample's correlations are noise."""
+    """A multiple of the entry, scaled by dimensions / tokens. A small sample's correlations are noise."""
     own: float
-    """Times the entry itself."""
+    """A fixed multiple of the entry."""
     typical: float
-    """Times the median entry: what is quiet in this text may not be in another."""
+    """A multiple of the median entry. A channel that is quiet in this text may not be in another."""
 
 
 INPUT_DAMPING = Damping(1.0, 0.02, 0.1)
@@ -33,19 +37,23 @@ OUTPUT_DAMPING = Damping(4.0, 0.02, 0.1)
 TABLE_DAMPING = Damping(0.3, 0.002, 0.01)
 
 
-class Moments:
-    """`Σ v vᵀ` over tokens, for each expert: `[experts, chunks, size, size]`."""
+class Hessian:
+    """`Σ v vᵀ` over tokens, for each expert: `[experts, chunks, size, size]`.
+
+    Over a layer's inputs this is GPTQ's Hessian H. Over the gradients at its outputs it is the Fisher
+    factor G, which is block-diagonal, with one block for each chunk of rows.
+    """
 
     def __init__(self, sums: Tensor, counts: Tensor) -> None:
         self.sums, self.counts = sums, counts
         self._pooled: Tensor | None = None
 
     @classmethod
-    def empty(cls, experts: int, chunks: int, size: int, device: torch.device) -> "Moments":
+    def empty(cls, experts: int, chunks: int, size: int, device: torch.device) -> "Hessian":
         return cls(torch.zeros(experts, chunks, size, size, device=device), torch.zeros(experts))
 
     @classmethod
-    def of_outputs(cls, experts: int, rows: int, device: torch.device) -> "Moments":
+    def for_outputs(cls, experts: int, rows: int, device: torch.device) -> "Hessian":
         size = max(size for size in range(1, _MAX_CHUNK + 1) if rows % size == 0)
         return cls.empty(experts, rows // size, size, device)
 
@@ -55,8 +63,8 @@ class Moments:
             sums += chunk.T @ chunk
         self.counts[expert] += len(vectors)
 
-    def feedback(self, experts: slice, damping: Damping, group_size: int = 1) -> Feedback:
-        """The moments that other text would give, as well as this sample tells them."""
+    def cholesky(self, experts: slice, damping: Damping, group_size: int = 1) -> Cholesky:
+        """Damp these experts' matrices and factor them. Each expert is shrunk towards the mean of all."""
         sums, counts = self.sums[experts], self.counts[experts].cpu()
         size = sums.shape[-1]
         if len(self.sums) > 1:
@@ -72,15 +80,10 @@ class Moments:
         # Products that were rounded to bfloat16 can leave a sum just short of positive definite.
         for growth in (0.02, 0.1, 0.5, 2):
             with suppress(torch.linalg.LinAlgError):
-                return Feedback.of(sums.flatten(0, 1), group_size)
+                return Cholesky.of(sums.flatten(0, 1), group_size)
             diagonal *= 1 + growth
         raise InputError("The source's activations overflow on this text. Quantize it with --bits alone.")
 
     def slabs(self, rows: int) -> list[slice]:
         """Runs of experts to round together, given the rows that each has."""
         return slabs(len(self.sums), max(rows, self.sums.shape[-1]) * self.sums.shape[-1])
-
-
-def energy(vectors: Tensor) -> Tensor:
-    """The squared length of each row, kept above zero."""
-    return torch.linalg.vector_norm(vectors, dim=-1).square() + _TINY
