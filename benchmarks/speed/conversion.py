@@ -16,11 +16,15 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import gguf
+import numpy as np
 import psutil
 from huggingface_hub import snapshot_download
 
-from benchmarks.speed.gguf_input import write_gguf
+from benchmarks.quality.llama_cpp import add_sizes
 from benchmarks.speed.random_phi import save_random_phi
+from mlx_assay.convert.api import plan_job
+from mlx_assay.convert.options import Options
 
 HUB_INPUTS = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -31,6 +35,12 @@ RANDOM_INPUTS = {
     "Phi-3.5-mini-x20": ("phi3", 20),
     "Phi-3.5-MoE-x1": ("phimoe", 1),
     "Phi-3.5-MoE-x10": ("phimoe", 10),
+}
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE,
+    "phi3": gguf.MODEL_ARCH.PHI3,
+    "phimoe": gguf.MODEL_ARCH.PHIMOE,
 }
 OURS = "mlx-assay"
 TOOLS = (OURS, "mlx_lm.convert", "llama-quantize", "floor")
@@ -89,24 +99,53 @@ def source_for(name: str, work: Path) -> Path:
     return Path(snapshot_download(HUB_INPUTS[name], allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
+def write_gguf(source: Path, output: Path) -> None:
+    """The bfloat16 tensors as GGUF, for llama-quantize. The file has no tokenizer, and does not run."""
+    job = plan_job(source, None, Options())
+    config = job.plan.config
+    architecture = _ARCHITECTURES[config["model_type"]]
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    writer = gguf.GGUFWriter(output, gguf.MODEL_ARCH_NAMES[architecture])
+    add_sizes(writer, config)
+    if experts := config.get("num_local_experts"):
+        writer.add_expert_count(experts)
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_logit_scale(config.get("logits_scaling", 1.0))
+    for tensor in job.plan.tensors:
+        name = tensor.name.replace("block_sparse_moe.switch_mlp", "mlp.experts")
+        writer.add_tensor_info(
+            names.get_name(name, try_suffixes=(".weight", ".bias")),
+            tensor.shape,
+            np.dtype("float16"),
+            tensor.nbytes,
+            raw_dtype=gguf.GGMLQuantizationType.BF16,
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in job.plan.tensors:
+        writer.write_tensor_data(job.weights[tensor.name].read().view(np.uint16))
+    writer.close()
+
+
 def race(name: str, tools: list[str], repeats: int, work: Path, *, cold: bool) -> list[Run]:
-    source, output, gguf = source_for(name, work), work / "output", work / f"{name}.gguf"
+    source, output, gguf_file = source_for(name, work), work / "output", work / f"{name}.gguf"
     fits_memory = size_of(source) <= psutil.virtual_memory().total
     if not fits_memory:
         print(f"Skipping the peers on {name}, which is larger than this machine's memory.", file=sys.stderr)
         tools = [tool for tool in tools if tool in (OURS, "floor")]
-    if "llama-quantize" in tools and not gguf.exists():
-        write_gguf(source, gguf)
+    if "llama-quantize" in tools and not gguf_file.exists():
+        write_gguf(source, gguf_file)
     programs, floor = Path(sys.executable).parent, Path(__file__).with_name("floor.py")
     commands: dict[str, list[object]] = {
         OURS: [programs / OURS, "convert", source, "--bits", 4, "--no-verify", "-o", output],
         "mlx_lm.convert": [programs / "mlx_lm.convert", "--hf-path", source, "-q", "--mlx-path", output],
-        "llama-quantize": ["llama-quantize", "--pure", gguf, output, "Q4_0", os.cpu_count()],
+        "llama-quantize": ["llama-quantize", "--pure", gguf_file, output, "Q4_0", os.cpu_count()],
     }
     runs: list[Run] = []
     for tool in tools * repeats:
         os.sync()
-        weights = gguf if tool == "llama-quantize" else source
+        weights = gguf_file if tool == "llama-quantize" else source
         if cold:
             evict(weights)
         elif fits_memory:

@@ -50,14 +50,20 @@ def command() -> None:
 
 @command.command("profile", epilog=PROFILE_EXAMPLES)
 @click.argument("folder", type=_PATH, metavar="DIR")
-@click.option("--max-kl", type=float, metavar="X", help="The smallest cache within this KL. Default: 0.01.")
-@click.option("--max-size", metavar="SIZE", help="The best cache that holds the context in, say, 2GB.")
 @click.option(
-    "--kv-bits", "bits", type=int, metavar="N", help="The best in the bytes of mlx-lm's N-bit cache."
+    "--max-kl", type=float, metavar="X", help="Find the smallest cache within this KL. Default: 0.01."
+)
+@click.option("--max-size", metavar="SIZE", help="Find the best cache that fits a size, such as 2GB.")
+@click.option(
+    "--kv-bits",
+    "bits",
+    type=int,
+    metavar="N",
+    help="Find the best cache in the size of mlx-lm's N-bit cache.",
 )
 @click.option("--context", type=int, metavar="N", help="Sizes are for N tokens. Default: 2,048 or more.")
-@click.option("--text", type=_PATH, metavar="FILE", help="Measure on this. Default: a built-in text.")
-@click.option("--tokens", type=int, default=1024, show_default=True, metavar="N", help="Measure this many.")
+@click.option("--text", type=_PATH, metavar="FILE", help="The text to measure on. Default: a built-in text.")
+@click.option("--tokens", type=int, default=1024, show_default=True, metavar="N", help="Tokens to measure.")
 @_trust
 @json_option
 def profile(folder: Path, as_json: bool, **options: Any) -> None:

@@ -1,4 +1,7 @@
-"""Each weight's sensitivity, measured once for a source and a text, and kept in the user's cache."""
+"""`--bpw` and `--max-size`: choose each weight's width so that the model loses least within a size.
+
+Sensitivities are measured once for a source and a text, and are kept in the user's cache.
+"""
 
 import math
 import statistics

@@ -55,7 +55,7 @@ def joined(parts: list[Path]) -> Iterator[Path]:
     """A temporary folder of links that opens as the whole model."""
     checkpoints = [open_checkpoint(part) for part in parts]
     first, last = checkpoints[0], checkpoints[-1]
-    count = stored.parts if (stored := read_part_file(first)) else 0
+    count = part_file.parts if (part_file := read_part_file(first)) else 0
     if [part.name for part in parts] != [part_name(number + 1, count) for number in range(count)]:
         raise InputError(
             f"{parts[0].parent} holds {len(parts)} parts, and the model has {count}. "
@@ -85,7 +85,7 @@ def joined(parts: list[Path]) -> Iterator[Path]:
 
 
 def balanced_ranges(sizes: Mapping[str, int], depth: int, capacities: Sequence[float]) -> list[LayerRange]:
-    """One range for each capacity, for tensors of these bytes. The fullest is as empty as it can be."""
+    """Cut the layers into one range for each capacity, minimizing the largest bytes / capacity."""
     if len(capacities) > depth:
         raise InputError(
             f"The model has {depth} layers, too few for {len(capacities)} parts. Use at most {depth}."

@@ -22,15 +22,15 @@ PARALLEL = ("pipeline", "tensor")
 
 
 def require_shareable(checkpoint: Checkpoint, ranks: Ranks, parallel: str) -> None:
-    """All ranks refuse unless their folders or parts make up one model that they can share."""
+    """Raise on every rank unless the ranks' folders or parts make up one model that they can share."""
     if parallel not in PARALLEL:
         raise InputError(f"--parallel cannot be {parallel}. Choose {' or '.join(PARALLEL)}.")
-    stored = read_part_file(checkpoint)
+    part = read_part_file(checkpoint)
     if ranks.size > 1:
-        facts = stored.model if stored else checkpoint_facts(checkpoint)
-        ranks.agree({"--parallel": parallel, "the parts": stored.parts if stored else "no parts", **facts})
-    if stored:
-        _check_parts(checkpoint, stored, ranks, parallel)
+        facts = part.model if part else checkpoint_facts(checkpoint)
+        ranks.agree({"--parallel": parallel, "the parts": part.parts if part else "no parts", **facts})
+    if part:
+        _check_parts(checkpoint, part, ranks, parallel)
     elif ranks.size > 1 and parallel == "tensor":
         tensor.check_divides(checkpoint, ranks.size)
     elif ranks.size > 1:
@@ -38,15 +38,15 @@ def require_shareable(checkpoint: Checkpoint, ranks: Ranks, parallel: str) -> No
 
 
 def load_share(checkpoint: Checkpoint, ranks: Ranks, parallel: str = "pipeline") -> nn.Module:
-    """A model that is called as any other, by every rank with the same ids. All get the logits."""
+    """This rank's share, as a model. Every rank must call it with the same ids, and all get the logits."""
     require_shareable(checkpoint, ranks, parallel)
-    stored = read_part_file(checkpoint)
+    part = read_part_file(checkpoint)
     if ranks.size == 1:
-        model = lazy_part(checkpoint) if stored else lazy_model(checkpoint)
+        model = lazy_part(checkpoint) if part else lazy_model(checkpoint)
     elif parallel == "tensor":
         model = tensor.shard(lazy_model(checkpoint), ranks)
     else:
-        model = Pipeline(lazy_part(checkpoint, None if stored else _own_layers(checkpoint, ranks)), ranks)
+        model = Pipeline(lazy_part(checkpoint, None if part else _own_layers(checkpoint, ranks)), ranks)
     mx.eval(model.parameters())
     if ranks.size > 1:
         # The whole tensors that were cut down would otherwise stay in MLX's cache of buffers.
@@ -62,23 +62,23 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 def _own_layers(checkpoint: Checkpoint, ranks: Ranks) -> range:
-    sizes = {name: stored.nbytes for name, stored in checkpoint.tensors.items()}
+    sizes = {name: weight.nbytes for name, weight in checkpoint.tensors.items()}
     return balanced_ranges(sizes, depth_of(checkpoint.config), [1] * ranks.size)[ranks.rank].layers
 
 
-def _check_parts(checkpoint: Checkpoint, stored: PartFile, ranks: Ranks, parallel: str) -> None:
+def _check_parts(checkpoint: Checkpoint, part: PartFile, ranks: Ranks, parallel: str) -> None:
     if parallel == "tensor":
         raise InputError(
             "Parts run as a pipeline. For --parallel tensor, give every machine the whole folder."
         )
-    if stored.parts != ranks.size:
+    if part.parts != ranks.size:
         raise InputError(
-            f"{checkpoint.source.id} is one of {stored.parts} parts. "
-            f"Start {stored.parts} ranks with mlx.launch, not {ranks.size}."
+            f"{checkpoint.source.id} is one of {part.parts} parts. "
+            f"Start {part.parts} ranks with mlx.launch, not {ranks.size}."
         )
     # A part's config can be edited after the split.
     ranks.agree({"config.json": config_hash(checkpoint.config)})
-    spans = ranks.gather([stored.start, stored.stop])
+    spans = ranks.gather([part.start, part.stop])
     if (
         spans[0][0]
         or spans[-1][1] != depth_of(checkpoint.config)

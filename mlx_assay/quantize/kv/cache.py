@@ -127,7 +127,7 @@ class PackedCache:
 class PaddedCache:
     """A left-padded batch, as a cache for each row.
 
-    Padding so takes no memory and enters no group, and a row's result is the one that it has alone.
+    Padding takes no memory and enters no quantization group. So each row gives the result it would alone.
     """
 
     def __init__(self, empty: PackedCache, left_padding: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""Save a prompt's cache, rewrite it for another runtime, and go on from it."""
+"""Prompt caches: save one, convert it for another runtime, and resume generation from it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -221,7 +221,10 @@ def _rendered(tokenizer: Any, messages: list[dict[str, str]], **options: bool) -
 
 
 def _keep_embeddings(model: nn.Module, caches: list[Any], ids: list[int]) -> None:
-    """At LongRoPE's limit a decoder empties its caches, which mlx-lm's ring cannot do, and reads these."""
+    """Keep the prompt's embeddings, from which a decoder rebuilds its caches at LongRoPE's limit.
+
+    mlx-lm's rotating cache cannot be emptied for that, so it is left out.
+    """
     for decoder in model.modules():
         due = isinstance(decoder, Decoder) and len(ids) <= (decoder.args.rope.limit or 0)
         if due and "RotatingKVCache" not in map(kind, caches):

@@ -18,12 +18,7 @@ from mlx_assay.log import notice
 from mlx_assay.quantize.kv.layers import QUANTIZABLE, kind, packed_from, tokens_in_order
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES
-from mlx_assay.upstream.mlx_lm_cache import (
-    set_write_index,
-    stock_copy,
-    unrotate_batch,
-    write_index,
-)
+from mlx_assay.upstream.mlx_lm_kv import set_write_index, stock_copy, unrotate_batch, write_index
 
 FLOAT_KINDS = (*QUANTIZABLE, "ConcatenateKVCache")
 BATCH_KINDS = ("BatchKVCache", "BatchRotatingKVCache")
@@ -162,7 +157,7 @@ def _check_packed(cache: Any) -> None:
 
 
 def fitted(caches: list[Any], layout: str, bits: int | None, *, nearest: bool) -> list[Any]:
-    """Tidy caches at `bits`, or as they are. With `nearest`, a width that the layout lacks gives way."""
+    """Quantize tidy caches to `bits`, if given. With `nearest`, use the closest width the layout holds."""
     results, misfits = zip(*(_fit(cache, layout, bits) for cache in caches), strict=True)
     if reasons := list(dict.fromkeys(filter(None, misfits))):
         problem = f"The {layout} layout cannot hold {' or '.join(reasons)}."

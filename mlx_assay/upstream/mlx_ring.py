@@ -1,7 +1,8 @@
-"""End this rank when a neighbour has ended.
+"""Watch the sockets of MLX's ring backend, and end this rank when a neighbour has ended.
 
-MLX's ring raises an error for a lost peer only in the operation that finds it. A graph with a second
-operation on that connection waits for ever, and a rank that is busy elsewhere notices nothing.
+MLX raises an error for a lost peer only in the operation that finds it. A graph with a second operation on
+that connection waits for ever, and a rank that is busy elsewhere notices nothing. MLX does not expose its
+sockets, so they are found among the process's descriptors: they are the connections that joining opened.
 """
 
 import os
@@ -22,6 +23,7 @@ _POLL_SECONDS = 0.2
 _GRACE_SECONDS = 3
 # A machine that loses power closes nothing. Three unanswered probes, 5 s apart, stand in for it.
 _PROBE_SECONDS, _PROBES = 5, 3
+
 
 if sys.platform == "darwin":
     _IDLE_OPTION, _STATE_OPTION, _ESTABLISHED = socket.TCP_KEEPALIVE, socket.TCP_CONNECTION_INFO, 4
