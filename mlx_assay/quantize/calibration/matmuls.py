@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from mlx_assay.quantize.calibration.target import Target
-from mlx_assay.quantize.hessian import _TINY
 
 _SIGNED_COLUMNS = 64
 _MULTIPLIERS = np.random.default_rng(0).integers(1 << 62, size=_SIGNED_COLUMNS) * 2 + 1
@@ -197,7 +196,7 @@ def _wrap_view(result: Any, source: Any) -> Any:
 
 def squared_norm(vectors: Tensor) -> Tensor:
     """The squared norm of each row, kept above zero."""
-    return torch.linalg.vector_norm(vectors, dim=-1).square() + _TINY
+    return torch.linalg.vector_norm(vectors, dim=-1).square() + 1e-30
 
 
 def slope(cause: Tensor, effect: Tensor) -> float:
