@@ -151,7 +151,7 @@ def read_splits(data: Path, validation: Path | None, encoder: Encoder) -> tuple[
 def examples_sha256(examples: Iterable[Example]) -> str:
     digest = hashlib.sha256()
     for ids, first_target in examples:
-        digest.update(np.array((len(ids), first_target, *ids), "<u4"))
+        digest.update(np.array((len(ids), first_target, *ids), "<u4").data)
     return digest.hexdigest()
 
 

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mlx_assay.errors import InputError
 from mlx_assay.recipe.reading import read_recipe
@@ -55,9 +56,11 @@ def _destination(
     table: Publishing | None, repo: str | None, public: bool, dry_run: bool
 ) -> Destination | None:
     """The `[publish]` table, overridden by the flags."""
-    settings = (table.given() if table else {}) | ({"repo": repo} if repo else {})
-    if public and not settings:
-        raise InputError("--public has no effect, since nothing is published. Add --repo.")
-    return (
-        Destination(**settings | ({"public": True} if public else {}), dry_run=dry_run) if settings else None
-    )
+    settings: dict[str, Any] = table.given() if table else {}
+    if repo:
+        settings["repo"] = repo
+    if public:
+        if not settings:
+            raise InputError("--public has no effect, since nothing is published. Add --repo.")
+        settings["public"] = True
+    return Destination(**settings, dry_run=dry_run) if settings else None
