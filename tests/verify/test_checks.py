@@ -17,6 +17,7 @@ from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.report.schema import VerifySettings
 from mlx_assay.verify.verdict import KV, LOSS, RANKS, verdict
 from tests import tiny
+from tests.adapters.made import save_peft
 from tests.verify.faults import FAULTS
 
 pytestmark = pytest.mark.usefixtures("no_page")
@@ -71,7 +72,7 @@ def test_a_bug_in_a_helper_tap_or_diagnosis_is_an_error(shop, folder, monkeypatc
 
 def test_a_bug_in_recording_the_reference_is_not_blamed_on_the_source(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("mlx_assay.verify.harness.expected._store", bug)
+    monkeypatch.setattr("mlx_assay.reference.cache.Arrays.__setitem__", bug)
     with pytest.raises(CheckCouldNotRun, match="The function check"):
         verify(folder)
 
@@ -100,11 +101,13 @@ def test_an_error_leaves_no_earlier_report_and_stops_every_command(shop, folder,
     monkeypatch.setattr(structure.check, "__code__", bug.__code__)
     source = shop.source("llama")
     (recipe := tmp_path / "recipe.toml").write_text((folder / "recipe.toml").read_text())
+    save_peft(tmp_path / "adapter", source)
     for command in (
         ("verify", folder),
         ("compare", folder),
-        ("publish", folder, "--repo", "porter/llama", "--dry-run"),
+        ("publish", folder, "porter/llama", "--dry-run"),
         ("convert", source, "-o", tmp_path / "converted"),
+        ("adapter", "merge", source, tmp_path / "adapter", "-o", tmp_path / "merged"),
         ("run", recipe, "-o", tmp_path / "set"),
     ):
         result = tiny.run(*command)
