@@ -26,7 +26,7 @@ _WRAPPERS = {"model", "vision_model", "language_model"}
 def build_model(config: Config) -> nn.Module:
     """A subclass of the stock model, so that every parameter keeps its path."""
     definition, settings, parts = open_definition(config)
-    text = config.get("text_config", config.get("llm_config", {}))
+    text: Config = config.get("text_config") or config.get("llm_config") or {}
     tied = any(section.get("tie_word_embeddings") for section in (config, text))
     embed_images = fixes_for(config["model_type"]).embed_images
 
