@@ -19,8 +19,8 @@ from mlx_lm.models.cache import KVCache
 
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.models import load_model
 from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.models.load import load_model
 
 Rounding = Callable[[mx.array], mx.array]
 GROUP = 64
