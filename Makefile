@@ -1,13 +1,22 @@
-PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+
+# The pinned PyTorch has wheels up to Python 3.14, and MLX has none for an Intel Python on a Mac.
+PYTHONS := $(or $(PYTHON),python3 python3.14 python3.13 python3.12 python3.11 $(BIN)/python)
+SUITS := import ensurepip, platform, sys; \
+	sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14) or (sys.platform, platform.machine()) == ("darwin", "x86_64"))
+FOUND = $(shell for p in $(PYTHONS); do $$p -c '$(SUITS)' 2>/dev/null && echo $$p && break; done)
+NO_PYTHON := This needs Python 3.11 to 3.14 with venv, built for arm64 on a Mac. Tried: $(PYTHONS). Get one with \
+	`brew install python@3.13`, `uv python install 3.13` or `apt install python3-venv`, or name one with PYTHON=PATH
 
 WORK ?= build/bench
 
 .PHONY: test lint demo bench bench-quality
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find mlx_assay -name '*.c')
-	$(PYTHON) -m venv .venv
+	@$(BIN)/python -c 'import pip; $(SUITS)' 2>/dev/null || $(or $(FOUND),$(error $(NO_PYTHON))) -m venv --clear .venv
+	@# An old kernel would be loaded in place of a new one, or hide a build that failed.
+	find mlx_assay -name '*.so' -delete
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,vision,bench]'
 	touch $@
 

@@ -6,7 +6,7 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from mlx_assay.models._packed import apply
+from mlx_assay.kernels import expand_packed, multiply_packed
 
 # Past this many tokens, expanding rows once for the BLAS beats unpacking them for each token.
 _FEW_TOKENS = 6
@@ -108,14 +108,13 @@ def _product(x: np.ndarray, layer: nn.Module, expert: int | tuple[()]) -> np.nda
     """`[tokens, inputs]` to `[tokens, outputs]`."""
     parts = [np.ascontiguousarray(np.asarray(layer[name])[expert]) for name in ("weight", "scales", "biases")]
     (tokens, inputs), outputs = x.shape, len(parts[0])
-    product = np.empty((outputs, tokens), np.float32)
     if tokens <= _FEW_TOKENS:
-        apply(parts[0], parts[1], parts[2], layer.group_size, layer.bits, inputs, product, x)
-        return product.T
+        return multiply_packed(parts, layer.group_size, layer.bits, x)
+    product = np.empty((outputs, tokens), np.float32)
     step = max(1, _EXPANDED_ELEMENTS // inputs)
     for start in range(0, outputs, step):
         packed, scales, biases = (part[start : start + step] for part in parts)
         weights = np.empty((len(packed), inputs), np.float32)
-        apply(packed, scales, biases, layer.group_size, layer.bits, inputs, weights)
+        expand_packed((packed, scales, biases), layer.group_size, layer.bits, weights)
         np.matmul(weights, x.T, out=product[start : start + step])
     return product.T

@@ -1,11 +1,13 @@
 """Round-to-nearest quantization of rows of weights."""
 
+from types import ModuleType
+
 import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint.arrays import to_mlx, to_numpy
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
-from mlx_assay.quantize import _affine
+from mlx_assay.kernels import load_kernel
 from mlx_assay.quantize.width import Width
 
 # In the order of the enum in _affine.c.
@@ -21,8 +23,8 @@ def quantize(weights: np.ndarray, width: Width) -> list[np.ndarray]:
 
     It releases the GIL, so callers get one core for each thread that they call it from.
     """
-    if width.mode == "affine" and mx.default_device() == mx.cpu:
-        return _quantize_affine(weights, width)
+    if width.mode == "affine" and mx.default_device() == mx.cpu and (kernel := load_kernel("quantize._affine")):
+        return _quantize_affine(kernel, weights, width)
     check_finite(weights)
     parts = mx.quantize(to_mlx(weights), width.group_size, width.bits, mode=width.mode)
     mx.eval(parts)
@@ -40,12 +42,12 @@ def check_finite(values: np.ndarray) -> None:
         raise NotFinite
 
 
-def _quantize_affine(weights: np.ndarray, width: Width) -> list[np.ndarray]:
+def _quantize_affine(kernel: ModuleType, weights: np.ndarray, width: Width) -> list[np.ndarray]:
     packed, groups, _ = width.stored("", weights.shape, weights.dtype)
     codes = np.empty(packed.shape, packed.dtype)
     scales, biases = np.empty((2, *groups.shape), np.float32)
     raw = np.ascontiguousarray(weights).view(np.uint8)
     dtype = _KERNEL_DTYPES.index(weights.dtype)
-    if not _affine.quantize(raw, dtype, width.group_size, width.bits, codes, scales, biases):
+    if not kernel.quantize(raw, dtype, width.group_size, width.bits, codes, scales, biases):
         raise NotFinite
     return [codes, scales.astype(weights.dtype, copy=False), biases.astype(weights.dtype, copy=False)]

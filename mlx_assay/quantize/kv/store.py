@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_assay.models import _packed
+from mlx_assay.kernels import expand_packed
 from mlx_assay.quantize.kv.setting import FLOAT_BITS
 
 # How many tokens are expanded to floats at a time, on a CPU, where `quantized_matmul` is slow.
@@ -149,7 +149,7 @@ class Store:
         codes, scales, biases = map(np.ascontiguousarray, parts)
         tokens = scales.shape[3] * self.group_size
         span = np.empty((*scales.shape[:3], tokens), np.float32)
-        _packed.apply(codes, scales, biases, self.group_size, self.bits, tokens, span)
+        expand_packed((codes, scales, biases), self.group_size, self.bits, span)
         return mx.array(span)
 
     def _groups(self, start: int, end: int) -> tuple[mx.array, ...]:

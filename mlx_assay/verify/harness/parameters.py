@@ -14,7 +14,7 @@ from mlx_assay.checkpoint import Config, LazyTensor
 from mlx_assay.checkpoint.arrays import to_mlx
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.errors import InputError
-from mlx_assay.models import _packed
+from mlx_assay.kernels import expand_packed
 from mlx_assay.quantize.rtn import quantize
 from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
 
@@ -61,7 +61,7 @@ class Parameter:
         elif width.mode == "affine":
             scales, biases = (part.astype(np.float32) for part in parts[1:])
             codes = np.require(parts[0], requirements=["C", "A"])
-            _packed.apply(codes, scales, biases, width.group_size, width.bits, self.shape[-1], out)
+            expand_packed((codes, scales, biases), width.group_size, width.bits, out)
         else:
             out[:] = mx.dequantize(
                 *map(to_mlx, parts), None, width.group_size, width.bits, width.mode, dtype=mx.float32
