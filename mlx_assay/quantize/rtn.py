@@ -23,7 +23,8 @@ def quantize(weights: np.ndarray, width: Width) -> list[np.ndarray]:
 
     It releases the GIL, so callers get one core for each thread that they call it from.
     """
-    if width.mode == "affine" and mx.default_device() == mx.cpu and (kernel := load_kernel("quantize._affine")):
+    on_cpu = mx.default_device() == mx.cpu
+    if width.mode == "affine" and on_cpu and (kernel := load_kernel("quantize._affine")):
         return _quantize_affine(kernel, weights, width)
     check_finite(weights)
     parts = mx.quantize(to_mlx(weights), width.group_size, width.bits, mode=width.mode)
