@@ -2,12 +2,19 @@
  *
  * The arithmetic is mx.quantize's on a CPU, operation for operation, so the bits are the same. It is written
  * as short loops of fixed length over a block that stays in L1, which compilers turn into SIMD code on both
- * x86-64 and Arm. */
+ * x86-64 and Arm. It holds no inexact product, so a compiler that fuses multiplies and adds changes no bit. */
+#ifndef WITHOUT_PYTHON
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#endif
 #include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+
+#ifdef __FAST_MATH__
+#error "-ffast-math turns divisions into products, which changes the codes"
+#endif
 
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
 #define FOR_EACH_CPU __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
@@ -101,6 +108,7 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
     const int32_t exponent = dtype == FLOAT32 ? 0x7f800000 : dtype == BFLOAT16 ? 0x7f80 : 0x7c00;
     const int32_t top_code = (1 << bits) - 1;
     int32_t lows[MAX_GROUPS], highs[MAX_GROUPS], pairs[BLOCK / 2];
+    float divisors[MAX_GROUPS];
     int finite = 1;
 
     for (int g = 0; g < groups; g++) find_range(weights + g * group_bytes, dtype, group_size, lows + g, highs + g);
@@ -116,13 +124,17 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
         float edge = from_low ? low : high;
         float steps_to_zero = rintf(edge / step);
         float bent = edge / steps_to_zero;
-        scales[g] = steps_to_zero != 0 ? bent : step;
+        float scale = steps_to_zero != 0 ? bent : step;
+        scales[g] = scale;
         biases[g] = steps_to_zero != 0 ? edge : 0;
+        /* A huge constant group has a scale of 0. Its codes must be 0, but 0 / 0 is a NaN whose sign differs
+         * between x86-64 and Arm, and the sign would choose the code. */
+        divisors[g] = scale != 0 ? scale : 1;
     }
 
     for (int g = 0; g < groups; g++) {
         const float_bits *words = (const float_bits *)(weights + g * group_bytes);
-        const float scale = scales[g], bias = biases[g];
+        const float scale = divisors[g], bias = biases[g];
         /* This loop waits for division and the first for memory, so the next block is fetched meanwhile. */
         for (int i = 0; i < group_bytes; i += CACHE_LINE)
             __builtin_prefetch((const void *)((uintptr_t)words + groups * group_bytes + i));
@@ -139,11 +151,11 @@ INLINE int quantize_block(const char *restrict weights, int groups, int dtype, i
     return finite;
 }
 
-FOR_EACH_CPU static int quantize_all(const char *weights, Py_ssize_t groups, int dtype, int group_size, int bits,
+FOR_EACH_CPU static int quantize_all(const char *weights, ptrdiff_t groups, int dtype, int group_size, int bits,
                                      uint8_t *packed, float *scales, float *biases) {
     const int per_block = BLOCK / group_size, group_bytes = group_size * (dtype == FLOAT32 ? 4 : 2);
     int finite = 1;
-    for (Py_ssize_t g = 0; g < groups; g += per_block) {
+    for (ptrdiff_t g = 0; g < groups; g += per_block) {
         int count = groups - g < per_block ? groups - g : per_block;
         /* Constant arguments give each loop its fixed length. */
 #define CASE(DTYPE, GROUP_SIZE)                                                                \
@@ -156,6 +168,7 @@ FOR_EACH_CPU static int quantize_all(const char *weights, Py_ssize_t groups, int
     return finite;
 }
 
+#ifndef WITHOUT_PYTHON
 static PyObject *quantize(PyObject *module, PyObject *args) {
     Py_buffer weights, packed, scales, biases;
     int dtype, group_size, bits, finite = -1;
@@ -179,3 +192,4 @@ static PyMethodDef methods[] = {{"quantize", quantize, METH_VARARGS, NULL}, {NUL
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_affine", NULL, 0, methods};
 
 PyMODINIT_FUNC PyInit__affine(void) { return PyModule_Create(&definition); }
+#endif
