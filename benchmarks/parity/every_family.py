@@ -26,7 +26,7 @@ from mlx_lm.utils import load_model
 
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
-from mlx_assay.upstream.mlx_lm_definitions import model_types
+from mlx_assay.upstream.mlx_lm.definitions import model_types
 from tests import tiny
 from tests.models.every_family import as_transformers_4, is_text_family, save_family, tiny_config
 

@@ -16,6 +16,7 @@ import sysconfig
 import tempfile
 import time
 import tomllib
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +32,17 @@ def run(*command: object, folder: Path, **variables: object) -> str:
     if result.returncode:
         sys.exit(f"{' '.join(words)} ended with {result.returncode}:\n{result.stdout}{result.stderr}")
     return result.stderr
+
+
+def link_to_dependencies(folder: Path) -> Path:
+    """A wheel that adds this Python's packages, but not their .pth files, which lead to the checkout."""
+    path = folder / "reused-1-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr("reused.pth", sysconfig.get_path("purelib"))
+        wheel.writestr("reused-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: reused\nVersion: 1\n")
+        wheel.writestr("reused-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("reused-1.dist-info/RECORD", "reused.pth,,\n")
+    return path
 
 
 def install(route: str, clone: Path, folder: Path, reuse: bool) -> Path:
@@ -49,16 +61,18 @@ def install(route: str, clone: Path, folder: Path, reuse: bool) -> Path:
         if reuse:
             needs = tomllib.loads((clone / "pyproject.toml").read_text())["project"]["dependencies"]
             (folder / "reused.txt").write_text("\n".join(re.match(r"[\w.-]+", need)[0] for need in needs))
-            command += ["--excludes", "reused.txt"]
+            command += ["--excludes", "reused.txt", "--with", link_to_dependencies(folder)]
         if "no-compiler" in route:
             places |= {"CC": folder / "no-such-compiler", "UV_CACHE_DIR": folder / "cache"}
     else:
-        command = ["pipx", "install", "--backend", "pip", *(["--pip-args=--no-deps"] if reuse else [])]
+        command = ["pipx", "install", "--backend", "pip"]
+        if reuse:
+            command += [
+                "--pip-args=--no-deps --ignore-installed",
+                "--preinstall",
+                link_to_dependencies(folder),
+            ]
     run(*command, "--python", sys.executable, package, folder=folder, **places)
-    if reuse:
-        # Python reads no .pth file in a folder that is added this way, so the checkout stays out of reach.
-        site = next(homes.glob("mlx-assay/lib/*/site-packages"))
-        (site / "reused.pth").write_text(sysconfig.get_path("purelib"))
     return commands / "mlx-assay"
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.random_phi import save_random_phi
-from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
+from mlx_assay.upstream.mlx_lm.startup import defer_mlx_lm_imports
 from tests.distributed import ring
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,7 +19,7 @@ from mlx_assay.cli.output import OWES_JSON, print_json
 from mlx_assay.disk import is_out_of_room
 from mlx_assay.errors import CheckFailed, InputError, unexpected
 from mlx_assay.log import logger
-from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
+from mlx_assay.upstream.mlx_lm.startup import defer_mlx_lm_imports
 
 EXAMPLES = """\b
 Examples:

@@ -80,7 +80,7 @@ def launched(task: str) -> Iterator[Ranks]:
     if (ranks := this_rank()).size == 1:
         yield ranks
         return
-    from mlx_assay.upstream.mlx_ring import ending_with_neighbours
+    from mlx_assay.upstream.mlx.ring import ending_with_neighbours
 
     with ending_with_neighbours(ranks.rank, ranks.links):
         ranks.agree({"the task": task, "mlx-assay's version": __version__, "MLX's version": mx.__version__})
@@ -96,7 +96,7 @@ def this_rank() -> Ranks:
     # For a single host, mlx.launch writes an empty list of hosts, which the ring cannot read.
     if (hosts := os.environ.get("MLX_HOSTFILE")) and not read_text(Path(hosts)).strip():
         return ALONE
-    from mlx_assay.upstream.mlx_ring import open_connections, sleep_while_waiting
+    from mlx_assay.upstream.mlx.ring import open_connections, sleep_while_waiting
 
     is_ring, before = "MLX_HOSTFILE" in os.environ, open_connections()
     with _join_deadline():

@@ -21,7 +21,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.arrays import mlx_dtype, numpy_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.errors import InputError
-from mlx_assay.upstream.mlx_tracing import graph_events
+from mlx_assay.upstream.mlx.tracing import graph_events
 
 Sanitize = Callable[[dict[str, mx.array]], dict[str, mx.array]]
 

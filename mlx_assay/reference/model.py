@@ -21,8 +21,8 @@ from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
-from mlx_assay.upstream.transformers_classes import parsed_config, unlisted_causal_model
-from mlx_assay.upstream.transformers_loading import Conversions, saved_shapes
+from mlx_assay.upstream.transformers.classes import parsed_config, unlisted_causal_model
+from mlx_assay.upstream.transformers.loading import Conversions, saved_shapes
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
+from mlx_assay.upstream.mlx_lm.startup import defer_mlx_lm_imports
 
 if __name__ == "__main__":
     defer_mlx_lm_imports()

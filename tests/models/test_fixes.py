@@ -8,8 +8,8 @@ from mlx_assay.models import stock
 from mlx_assay.models.family import SMALL_ERROR, Deviation, Family
 from mlx_assay.models.fixes import Fixes, fixes_for, types_with_fixes
 from mlx_assay.models.registry import family_for, own_families
-from mlx_assay.upstream.mlx_lm_definitions import model_types
-from mlx_assay.upstream.mlx_vlm_definitions import has_vision_definition
+from mlx_assay.upstream.mlx_lm.definitions import model_types
+from mlx_assay.upstream.mlx_vlm.definitions import has_vision_definition
 from mlx_assay.upstream.source_text import transformers_defaults
 
 SOURCE = """

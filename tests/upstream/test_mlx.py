@@ -1,4 +1,4 @@
-"""Fails when MLX changes what upstream/{mlx_tracing,cpu_attention,blas}.py rely on."""
+"""Fails when MLX changes what upstream/mlx/ and upstream/blas.py rely on."""
 
 import ctypes
 import sys
@@ -9,8 +9,8 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlx_assay.upstream import cpu_attention
-from mlx_assay.upstream.mlx_tracing import graph_events
+from mlx_assay.upstream.mlx import cpu_attention
+from mlx_assay.upstream.mlx.tracing import graph_events
 
 
 def test_a_graph_is_described_by_names_and_arguments():

@@ -6,7 +6,7 @@ import sys
 import pytest
 from mlx_lm import utils
 
-from mlx_assay.upstream.mlx_lm_definitions import TEXT_HALVES, definition, keys_used, model_types
+from mlx_assay.upstream.mlx_lm.definitions import TEXT_HALVES, definition, keys_used, model_types
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "mistral", "minimax_m2", "kimi_k2"])
@@ -29,7 +29,7 @@ def test_keys_are_found_in_a_definition_and_in_those_that_it_borrows_from():
 def test_the_stand_in_imports_models_alone_and_the_rest_on_demand():
     program = """
 import sys
-from mlx_assay.upstream.mlx_lm_import import defer_mlx_lm_imports
+from mlx_assay.upstream.mlx_lm.startup import defer_mlx_lm_imports
 defer_mlx_lm_imports()
 import mlx_lm.models.llama
 assert "transformers" not in sys.modules

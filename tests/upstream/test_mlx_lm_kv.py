@@ -6,7 +6,7 @@ import mlx.core as mx
 from mlx_lm.models import base, llama
 from mlx_lm.models.cache import BatchRotatingKVCache, KVCache, RotatingKVCache
 
-from mlx_assay.upstream import mlx_lm_kv
+from mlx_assay.upstream.mlx_lm import kv
 
 
 def feed(cache, *runs):
@@ -34,7 +34,7 @@ def test_a_stock_model_sends_only_marked_keys_to_our_attention(monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 8}
     model = llama.Model(llama.ModelArgs("llama", num_hidden_layers=1, rms_norm_eps=1e-5, **sizes))
     calls, ids = [], mx.array([[1, 2, 3]])
-    mlx_lm_kv.patch_attention(model, Marked, attend)
+    kv.patch_attention(model, Marked, attend)
     expected = model(ids, cache=[KVCache()])
     assert not calls
     assert mx.allclose(model(ids, cache=[MarkingCache()]), expected)
@@ -49,21 +49,21 @@ def test_the_order_of_attentions_parameters():
 def test_a_window_is_read_oldest_first():
     turned = feed(RotatingKVCache(4, keep=1), *([n] for n in range(6)))
     overfull = feed(RotatingKVCache(4, keep=1), list(range(6)))
-    assert mlx_lm_kv.write_index(turned) == 3
+    assert kv.write_index(turned) == 3
     for cache in (turned, overfull):
-        assert [side.flatten().tolist() for side in mlx_lm_kv.window_in_order(cache)] == [[0, 3, 4, 5]] * 2
+        assert [side.flatten().tolist() for side in kv.window_in_order(cache)] == [[0, 3, 4, 5]] * 2
 
 
 def test_a_copy_writes_where_it_is_told_to():
     cache = feed(RotatingKVCache(4), *([n] for n in range(5)))
-    copy = mlx_lm_kv.stock_copy(cache)
-    mlx_lm_kv.set_write_index(copy, 3)
+    copy = kv.stock_copy(cache)
+    kv.set_write_index(copy, 3)
     assert feed(copy, [9]).keys.flatten().tolist() == [4, 1, 2, 9]
-    assert mlx_lm_kv.write_index(cache) == 1
+    assert kv.write_index(cache) == 1
 
 
 def test_a_batch_is_put_in_order():
     cache = feed(BatchRotatingKVCache(4, [0]), *([n] for n in range(6)))
-    mlx_lm_kv.unrotate_batch(cache)
+    kv.unrotate_batch(cache)
     assert cache.keys.flatten().tolist() == [2, 3, 4, 5]
-    assert (mlx_lm_kv.write_index(cache), mlx_lm_kv.columns_seen(cache)) == (4, 6)
+    assert (kv.write_index(cache), kv.columns_seen(cache)) == (4, 6)

@@ -8,16 +8,16 @@ from mlx_vlm import utils
 from mlx_vlm.generate import generate_step
 
 from mlx_assay.convert import convert
-from mlx_assay.upstream import mlx_vlm_definitions
-from mlx_assay.upstream.mlx_vlm_models import open_definition, prompt_logits
+from mlx_assay.upstream.mlx_vlm import definitions
+from mlx_assay.upstream.mlx_vlm.models import open_definition, prompt_logits
 from mlx_assay.upstream.source_text import package_folder
 from tests.models.vision import others
 
 
 def test_we_tell_its_vision_models_from_its_source():
-    assert mlx_vlm_definitions._aliases(package_folder("mlx_vlm")) == utils.MODEL_REMAPPING
-    assert all(map(mlx_vlm_definitions.has_vision_definition, ["llava", "qwen2_vl", "smolvlm"]))
-    assert not mlx_vlm_definitions.has_vision_definition("gpt2")
+    assert definitions._aliases(package_folder("mlx_vlm")) == utils.MODEL_REMAPPING
+    assert all(map(definitions.has_vision_definition, ["llava", "qwen2_vl", "smolvlm"]))
+    assert not definitions.has_vision_definition("gpt2")
 
 
 def test_we_build_and_call_a_model_as_it_does(tmp_path):

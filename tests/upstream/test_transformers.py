@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from transformers.models.phimoe.modeling_phimoe import PhimoeRotaryEmbedding
 
 from mlx_assay.upstream.source_text import transformers_defaults
-from mlx_assay.upstream.transformers_classes import (
+from mlx_assay.upstream.transformers.classes import (
     parsed_config,
     still_image_processor,
     unlisted_causal_model,
     use_stored_frequencies,
 )
-from mlx_assay.upstream.transformers_loading import Conversions, saved_shapes
+from mlx_assay.upstream.transformers.loading import Conversions, saved_shapes
 from tests import tiny
 from tests.models.vision import others
 

@@ -8,7 +8,7 @@ import pytest
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.upstream.cpu_attention import quick_attention
+from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.verify.api import paired
 from mlx_assay.verify.harness import streamed
 from mlx_assay.verify.weights.fit import fit_parameters

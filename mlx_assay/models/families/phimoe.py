@@ -133,7 +133,7 @@ def reference(checkpoint: Checkpoint) -> Any:
     import torch
     from transformers import AutoModelForCausalLM, PhimoeConfig
 
-    from mlx_assay.upstream.transformers_classes import use_stored_frequencies
+    from mlx_assay.upstream.transformers.classes import use_stored_frequencies
 
     dropped = ("quantization_config", "auto_map")
     values = copy.deepcopy({key: value for key, value in checkpoint.config.items() if key not in dropped})

@@ -5,7 +5,7 @@ import dataclasses
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.config import portable_config
 from mlx_assay.models.fixes import fixes_for
-from mlx_assay.upstream.mlx_lm_definitions import TEXT_HALVES, arguments
+from mlx_assay.upstream.mlx_lm.definitions import TEXT_HALVES, arguments
 from mlx_assay.upstream.source_text import transformers_defaults
 
 # What transformers fixes in code. The definitions that demand these keys have no other use for them.

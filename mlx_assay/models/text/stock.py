@@ -14,7 +14,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import Deviation, Family
 from mlx_assay.models.fixes import fixes_for, sliding_window
 from mlx_assay.models.text.config import stock_config
-from mlx_assay.upstream.mlx_lm_definitions import definition, keys_used, require_definition
+from mlx_assay.upstream.mlx_lm.definitions import definition, keys_used, require_definition
 from mlx_assay.upstream.source_text import transformers_defaults
 
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}

@@ -17,7 +17,7 @@ from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.fixes import fixes_for
-from mlx_assay.upstream.mlx_vlm_models import open_definition, prompt_logits, sanitized
+from mlx_assay.upstream.mlx_vlm.models import open_definition, prompt_logits, sanitized
 
 # Versions of transformers add and remove these levels of a tensor's name. mlx-vlm knows only some versions.
 _WRAPPERS = {"model", "vision_model", "language_model"}

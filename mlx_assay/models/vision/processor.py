@@ -16,7 +16,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.vision.images import within_ratio
-from mlx_assay.upstream.transformers_classes import still_image_processor
+from mlx_assay.upstream.transformers.classes import still_image_processor
 
 # SmolVLM's own needs a further package for video, and treats images as the one that it extends.
 _STAND_INS = {"SmolVLMProcessor": "Idefics3Processor"}

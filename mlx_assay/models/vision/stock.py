@@ -12,8 +12,8 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Deviation, Family, Role, role_by_name
 from mlx_assay.models.fixes import fixes_for
-from mlx_assay.upstream.mlx_lm_definitions import module_names
-from mlx_assay.upstream.mlx_vlm_definitions import has_vision_definition, is_installed
+from mlx_assay.upstream.mlx_lm.definitions import module_names
+from mlx_assay.upstream.mlx_vlm.definitions import has_vision_definition, is_installed
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."

@@ -8,7 +8,7 @@ from mlx_lm.models.base import create_causal_mask
 
 from mlx_assay.models.attention import Mask
 from mlx_assay.quantize.kv.store import Store
-from mlx_assay.upstream.mlx_lm_kv import patch_attention
+from mlx_assay.upstream.mlx_lm.kv import patch_attention
 
 # Scores are held for this many queries at a time.
 _QUERIES_AT_ONCE = 256

@@ -14,7 +14,7 @@ from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
 from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
-from mlx_assay.upstream.mlx_lm_kv import PaddedWindow, window_in_order
+from mlx_assay.upstream.mlx_lm.kv import PaddedWindow, window_in_order
 
 # Classes go by name, since mlx-vlm has copies of mlx-lm's. A subclass may hold more, and is left alone.
 QUANTIZABLE = ("KVCache", "RotatingKVCache", "ChunkedKVCache")

@@ -16,7 +16,7 @@ from mlx.utils import tree_flatten
 from mlx_assay.models.family import Role
 from mlx_assay.reference.turns import Turns
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.upstream.cpu_attention import quick_attention
+from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition, in_our_code
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from mlx_assay.models import load_model
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.vision import stock
 from mlx_assay.quantize.kv import make_cache
-from mlx_assay.upstream import mlx_vlm_definitions
+from mlx_assay.upstream.mlx_vlm import definitions
 from tests import tiny
 from tests.models.vision import made, others
 
@@ -170,7 +170,7 @@ def test_a_missing_processor_is_named(converted, tmp_path):
 
 
 def test_without_the_extra_a_tower_is_not_dropped(monkeypatch):
-    monkeypatch.setattr(mlx_vlm_definitions, "package_folder", lambda name: None)
+    monkeypatch.setattr(definitions, "package_folder", lambda name: None)
     with pytest.raises(InputError, match=r"\[vision\]"):
         family_for({"model_type": "gemma3", "vision_config": {"hidden_size": 64}})
     assert family_for({"model_type": "gemma3"}).runtime == "mlx-lm"

@@ -18,7 +18,7 @@ from mlx_assay.log import notice
 from mlx_assay.quantize.kv.layers import QUANTIZABLE, kind, packed_from, tokens_in_order
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES
-from mlx_assay.upstream.mlx_lm_kv import set_write_index, stock_copy, unrotate_batch, write_index
+from mlx_assay.upstream.mlx_lm.kv import set_write_index, stock_copy, unrotate_batch, write_index
 
 FLOAT_KINDS = (*QUANTIZABLE, "ConcatenateKVCache")
 BATCH_KINDS = ("BatchKVCache", "BatchRotatingKVCache")

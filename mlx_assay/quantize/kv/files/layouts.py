@@ -20,7 +20,7 @@ from mlx_assay.quantize.kv.files.canonical import STOCK_KINDS, arrays_of, requir
 from mlx_assay.quantize.kv.layers import kind
 from mlx_assay.quantize.kv.setting import Setting
 from mlx_assay.quantize.kv.store import Store
-from mlx_assay.upstream.mlx_lm_kv import columns_seen, write_index
+from mlx_assay.upstream.mlx_lm.kv import columns_seen, write_index
 
 _PATH = re.compile(r"[0-9]{1,5}(\.[0-9]{1,5}){0,11}")
 

@@ -1,0 +1,1 @@
+"""Where we depend on MLX's internals."""
