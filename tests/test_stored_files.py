@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load as stock_load
 
-from mlx_assay.adapters.train import read_history
 from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.adapters.train import read_history
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record

@@ -1,4 +1,4 @@
-"""A share of benchmarks/parity/every_family.py: the common families, and those whose config or layout we mend."""
+"""A share of benchmarks.parity.every_family: the common families, and those that we mend."""
 
 import json
 
