@@ -1,10 +1,11 @@
 """What a folder records about its making: `conversion.json`, and the `recipe.toml` that makes it again."""
 
 import hashlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import tomli_w
 
 from mlx_assay.checkpoint.text import check_format, read_json, write_json
@@ -13,7 +14,7 @@ from mlx_assay.errors import InputError
 
 RECORD = "conversion.json"
 SENSITIVITY = "sensitivity.json"
-FORMAT = 1
+FORMAT = 2
 
 RECIPE = "recipe.toml"
 RECIPE_FORMAT = 1
@@ -22,6 +23,11 @@ RECIPE_FORMAT = 1
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def rounding_device() -> str:
+    """Two devices may round a tie in different directions."""
+    return "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,13 @@ class Record:
     fingerprint: str
     files: dict[str, str]
     """The sha256 of each file, by name."""
+    method: str = "rtn"
+    transforms: list[dict[str, Any]] = field(default_factory=list)
+    """The plan's changes of tensors or config, in order. `verify` replays them."""
+    tensors: dict[str, str] | None = None
+    """The XXH3-64 of each stored tensor's bytes, by name. Format 1 has none."""
+    device: str | None = None
+    """Where the weights were rounded. Format 1 does not say."""
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD, {"format": FORMAT, **asdict(self)})
@@ -59,7 +72,17 @@ def read_record(folder: Path) -> Record | None:
             "fingerprint": str(fingerprint),
             "files": dict(files),
         }:
-            return Record(source, revision, options, fingerprint, files)
+            common = (source, revision, options, fingerprint, files)
+            match values:
+                case {"format": 1}:
+                    return Record(*common, method=str(options.get("method", "rtn")))
+                case {
+                    "method": str(method),
+                    "transforms": list(transforms),
+                    "tensors": dict(tensors),
+                    "device": str(device),
+                } if all(isinstance(transform, dict) for transform in transforms):
+                    return Record(*common, method, transforms, tensors, device)
     raise InputError(f"{path} is damaged. Delete it, or convert the model again.")
 
 
@@ -70,9 +93,9 @@ def write_recipe(folder: Path, source: str, revision: str | None, options: Optio
 def recipe_of(source: str, revision: str | None, options: Options) -> dict[str, Any]:
     """One variant, with the options that differ from their defaults."""
     variant = {
-        field.name: value
-        for field in fields(options)
-        if (value := getattr(options, field.name)) != field.default
+        option.name: value
+        for option in fields(options)
+        if (value := getattr(options, option.name)) != option.default
     }
     pinned = {"revision": revision} if revision else {}
     return {"format": RECIPE_FORMAT, "source": source, **pinned, "variants": {variant_name(options): variant}}

@@ -14,7 +14,15 @@ from mlx_assay.checkpoint.text import write_json
 from mlx_assay.checkpoint.tokenizer import EOS_KEY, GENERATION_CONFIG, eos_ids, hidden_stop_ids
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.plan import Plan, lay_out
-from mlx_assay.convert.record import SENSITIVITY, Record, file_sha256, read_record, write_recipe
+from mlx_assay.convert.record import (
+    SENSITIVITY,
+    Record,
+    file_sha256,
+    read_record,
+    rounding_device,
+    write_recipe,
+)
+from mlx_assay.convert.write.rows import Hashes
 from mlx_assay.convert.write.shards import steps_by_source_file, write_weight_files
 from mlx_assay.convert.write.staging import Stage, clear_leftovers, joined_stage, staged
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
@@ -29,7 +37,7 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
         ranks.agree(_facts(job))
     fingerprint = ranks.from_leader(job.fingerprint())
 
-    def write_weights(stage: Stage) -> dict[str, str]:
+    def write_weights(stage: Stage) -> Hashes:
         by_source_file = streamed or ranks.size > 1
         steps = (
             steps_by_source_file(job.plan, job.weights, job.checkpoint.shard_of) if by_source_file else None
@@ -82,7 +90,7 @@ def _facts(job: Job) -> dict[str, Any]:
     return options | checkpoint_facts(job.checkpoint) | {"the plan": short_hash(repr(job.plan).encode())}
 
 
-def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Record:
+def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
     """Add all but the weights. The config comes last, so that no runtime opens an unfinished folder."""
     write_companions(job.checkpoint, job.plan, folder)
     small_files = [INDEX, CONFIG, *job.plan.companions]
@@ -90,10 +98,20 @@ def finish_folder(job: Job, folder: Path, shard_hashes: dict[str, str]) -> Recor
         write_json(folder / SENSITIVITY, job.plan.sensitivity)
         small_files.append(SENSITIVITY)
     write_json(folder / CONFIG, job.plan.config)
-    hashes = shard_hashes | {name: file_sha256(folder / name) for name in small_files}
+    hashes = weights.files | {name: file_sha256(folder / name) for name in small_files}
     source = job.checkpoint.source
     write_recipe(folder, source.id, source.revision, job.options)
-    record = Record(source.id, source.revision, asdict(job.options), job.fingerprint(), hashes)
+    record = Record(
+        source.id,
+        source.revision,
+        asdict(job.options),
+        job.fingerprint(),
+        hashes,
+        job.options.method,
+        [],
+        weights.tensors,
+        rounding_device(),
+    )
     record.write(folder)
     return record
 

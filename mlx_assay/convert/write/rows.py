@@ -7,14 +7,15 @@ has to reach the disk in any particular order, and any process can write any row
 import hashlib
 import os
 import struct
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache, partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import mlx.nn as nn
 import numpy as np
+from xxhash import xxh3_64
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.arrays import to_mlx
@@ -34,6 +35,13 @@ _MAX_THREADS = 16
 _READ_BLOCK = 1 << 22
 # The tensor's place in its file, its rows, and the run's sha256 up to there.
 _JOURNAL_ENTRY = struct.Struct("<QQQ32s")
+
+
+class Hashes(NamedTuple):
+    files: dict[str, str]
+    """The sha256 of each weight file, which is what the Hub knows a file by."""
+    tensors: dict[str, str]
+    """The XXH3-64 of each stored tensor, which is about ten times as quick."""
 
 
 def thread_count() -> int:
@@ -56,8 +64,9 @@ def write_run(
     weights: Mapping[str, LazyTensor],
     stage: Stage,
     advance: Callable[[int], None],
-) -> str:
-    """Write these portions in their places. If they are all its tensors, the result is the file's sha256."""
+) -> Hashes:
+    """Write these portions in their places. The result holds only if they are all of the file's tensors."""
+    tensors: dict[str, xxh3_64] = defaultdict(xxh3_64)
     places = {tensor.name: place for place, tensor in enumerate(shard.tensors)}
     digest = hashlib.sha256(shard.header)
     journal = stage.work / f"{shard.name}.{os.urandom(8).hex()}.journal"
@@ -72,6 +81,8 @@ def write_run(
         for portion, piece, (first, *later) in _write_pieces(shard, portions, weights, file):
             wrote(first.size)
             digest.update(first.data)
+            for stored, data in zip(piece.tensor.stored, (first, *later), strict=True):
+                tensors[stored.name].update(data.data)
             waiting.append(later)
             advance(element_count(piece))
             if piece.stop == portion.stop:
@@ -81,7 +92,24 @@ def write_run(
                 waiting.clear()
                 place = places[portion.tensor.name]
                 log.write(_JOURNAL_ENTRY.pack(place, portion.start, portion.stop, digest.digest()))
-    return digest.hexdigest()
+    return Hashes(
+        {shard.name: digest.hexdigest()}, {name: tensors[name].hexdigest() for name in shard.offsets}
+    )
+
+
+def read_hashes(shard: Shard, stage: Stage) -> Hashes:
+    """For a file that several runs wrote. One pass gives both kinds of hash."""
+    tensors = {}
+    with (stage.folder / shard.name).open("rb") as file:
+        digest = hashlib.sha256(file.read(len(shard.header)))
+        for stored in (stored for tensor in shard.tensors for stored in tensor.stored):
+            own = xxh3_64()
+            for position in range(0, stored.nbytes, _READ_BLOCK):
+                data = file.read(min(_READ_BLOCK, stored.nbytes - position))
+                digest.update(data)
+                own.update(data)
+            tensors[stored.name] = own.hexdigest()
+    return Hashes({shard.name: digest.hexdigest()}, tensors)
 
 
 def element_count(piece: Piece) -> int:

@@ -9,13 +9,14 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.reader import INDEX
 from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.plan import Plan, PlannedTensor, Shard, lay_out, shard_index
-from mlx_assay.convert.record import file_sha256
 from mlx_assay.convert.write.encode import Piece, pieces
 from mlx_assay.convert.write.rows import (
+    Hashes,
     Rows,
     create_file,
     element_count,
     intact_rows,
+    read_hashes,
     thread_count,
     write_run,
 )
@@ -86,8 +87,8 @@ def write_weight_files(
     description: str,
     steps: Sequence[Step] | None = None,
     ranks: Ranks = ALONE,
-) -> dict[str, str]:
-    """Write what the files lack, and the index. Rank 0 gets each file's sha256, and the others nothing.
+) -> Hashes:
+    """Write what the files lack, and the index. Rank 0 gets the hashes, and the others nothing.
 
     Without `steps` the tensors are written in the files' order, which gives the hashes with no second pass.
     """
@@ -104,16 +105,18 @@ def write_weight_files(
         sync(stage.folder / shard.name)
     ranks.wait()
     if not ranks.leads:
-        return {}
+        return Hashes({}, {})
     # A network disk can lose what one machine wrote beside another's bytes.
     if ranks.size > 1 and (lost := _missing(steps, _intact(shards, stage))):
         notice("Some of what the ranks wrote did not reach this disk intact")
         _write(shards, lost, weights, stage, description)
     write_json(stage.folder / INDEX, shard_index(plan, shards))
     with ThreadPoolExecutor(thread_count()) as pool:
-        names = [shard.name for shard in shards]
-        digests = pool.map(lambda name: hashes.get(name) or file_sha256(stage.folder / name), names)
-        return dict(zip(names, digests, strict=True))
+        total = Hashes({}, {})
+        for each in pool.map(lambda shard: hashes.get(shard.name) or read_hashes(shard, stage), shards):
+            total.files.update(each.files)
+            total.tensors.update(each.tensors)
+    return total
 
 
 def _intact(shards: Sequence[Shard], stage: Stage) -> list[Rows]:
@@ -143,8 +146,8 @@ def _write(
     weights: Mapping[str, LazyTensor],
     stage: Stage,
     description: str,
-) -> dict[str, str]:
-    """The sha256 of each file that a single run wrote from start to end."""
+) -> dict[str, Hashes]:
+    """The hashes of each file that a single run wrote from start to end."""
     hashes = {}
     file_of = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
     with progress(description, sum(element_count(portion) for step in steps for portion in step)) as advance:
