@@ -9,6 +9,7 @@ from mlx_assay.checkpoint import Config
 from mlx_assay.checkpoint.formats.safetensors import encode_header
 from mlx_assay.models.family import Role
 from mlx_assay.quantize.width import TensorSpec, Width
+from mlx_assay.transforms import Transform
 
 MAX_SHARD_BYTES = 5 << 30
 
@@ -54,6 +55,8 @@ class Plan:
     """What the user should know, such as a weight that no group size divides."""
     sensitivity: Config | None = None
     """What a budget measured, as the folder's sensitivity.json holds it."""
+    transforms: tuple[Transform, ...] = ()
+    """What was changed in the source's config and tensors, in order. `config` and `tensors` show the result."""
 
     @property
     def nbytes(self) -> int:

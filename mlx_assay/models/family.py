@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import mlx.nn as nn
@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.config import portable_config
+from mlx_assay.transforms import Transform
 
 Role = Literal["tower", "projector", "router", "expert", "attention", "embedding", "head", "other"]
 
@@ -55,6 +56,10 @@ class Deviation:
     """Sequences of up to this many tokens are not affected. 0 if every sequence is."""
     tolerance: float | None = None
     """The largest error, as a multiple of the float32 tolerance. None if the error has no bound."""
+    chosen: bool = False
+    """Whether the user accepted it with `--context`, as the price of LongRoPE's long set."""
+    repair: Transform | None = field(default=None, compare=False)
+    """A way to write the folder on which the runtime does not depart. `convert` takes it."""
 
     def __str__(self) -> str:
         length = f" past {self.from_tokens:,} tokens" if self.from_tokens else ""
