@@ -7,7 +7,6 @@ Each step imports its package when it runs, so an unverified conversion loads ne
 """
 
 import re
-import shutil
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -26,7 +25,7 @@ from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import RECIPE, RECORD, Record, read_record, recipe_of
 from mlx_assay.convert.write.folder import write_folder
-from mlx_assay.disk import rename_durably, sync, user_path, write_whole
+from mlx_assay.disk import is_metadata, is_within, remove_tree, rename_durably, sync, user_path, write_whole
 from mlx_assay.distributed.ranks import this_rank
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import logger, notice
@@ -35,6 +34,10 @@ if TYPE_CHECKING:
     from mlx_assay.verify import Report
 
 _DEFAULT_GATES: dict[str, Any] = {"max_kl": None, "kv_bits": None, "text": None, "image": None, "long": False}
+
+
+class NotVerified(InputError):
+    """A folder is written, and its checks could not run."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ def _verified(folder: Path, spec: FolderSpec, stream: bool) -> "Report":
     try:
         return verify(folder, stream=stream, trust_remote_code=spec.options.trust_remote_code, **spec.gates)
     except InputError as error:
-        raise InputError(f"{folder} is written, and not verified. {error}") from error
+        raise NotVerified(f"{folder} is written, and not verified. {error}") from error
 
 
 def _profile_kv(folder: Path, budget: Mapping[str, Any], trust_remote_code: bool) -> None:
@@ -176,8 +179,8 @@ def _write_or_replace(job: Job, folder: Path) -> Record:
         return record
     notice(f"{folder} came from another source or other options, so it is converted again")
     if (earlier := read_record(new)) and earlier.fingerprint != job.fingerprint():
-        shutil.rmtree(new)
-    if Path.cwd().is_relative_to(folder.resolve()):
+        remove_tree(new)
+    if is_within(Path.cwd(), folder):
         raise InputError(f"{folder} holds the working folder, and cannot be replaced. Run from outside it.")
     record = write_folder(job, new)
     folder.rename(old)
@@ -197,10 +200,10 @@ def _finish_swap(folder: Path, new: Path, old: Path) -> None:
     if record := read_record(old):
         ours = {RECORD, RECIPE, REPORT, PAGE, PROFILE, PLOT, *(Path(name).parts[0] for name in record.files)}
         for entry in old.iterdir():
-            if entry.name not in ours:
+            if entry.name not in ours and not is_metadata(entry.name):
                 entry.replace(folder / entry.name)
         sync(folder)
-    shutil.rmtree(old)
+    remove_tree(old)
 
 
 def _record_variant(job: Job, spec: FolderSpec, folder: Path) -> None:
@@ -240,6 +243,8 @@ class Outcome:
     kl: float | None = None
     url: str | None = None
     problem: str | None = None
+    unchecked: bool = False
+    """Whether the error is that the folder's checks could not run."""
 
     def take_figures(self, report: "Report") -> None:
         self.bytes, self.kl = report.bytes, report.loss.kl if report.loss else None
@@ -291,7 +296,7 @@ def make_set(
         except (CheckFailed, InputError) as error:
             logger.debug("The traceback:", exc_info=True)
             outcome.status = "failed" if isinstance(error, CheckFailed) else "error"
-            outcome.problem = str(error)
+            outcome.problem, outcome.unchecked = str(error), isinstance(error, NotVerified)
             notice(f"{name}: {error}")
 
     # The page covers the whole set, so it keeps the variants that earlier runs made.

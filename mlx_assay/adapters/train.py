@@ -28,6 +28,7 @@ from mlx_assay.convert.write.staging import staged
 from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
+from mlx_assay.macos import awake, wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.registry import family_for
@@ -106,6 +107,8 @@ def read_history(path: Path) -> History | None:
     return None
 
 
+@awake()
+@wired()
 def train_adapter(
     model: str | Path, data: Path, output: Path, validation: Path | None, settings: TrainingSettings
 ) -> History:

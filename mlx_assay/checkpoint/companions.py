@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from mlx_assay.checkpoint.source import Source, read_range
 from mlx_assay.checkpoint.text import LFS_POINTER, read_json, read_text
+from mlx_assay.disk import folded
 from mlx_assay.errors import InputError
 
 # In lower case. `*.py` is a tokenizer's or processor's remote code, which is copied and never run.
@@ -19,11 +20,23 @@ _PARSED_BYTES = 200_000
 
 
 def companion_names(source: Source) -> list[str]:
-    return list(filter(is_companion, source.files))
+    """Of names that a Mac takes for one file, only the one nearest to lower case, which loaders ask for."""
+    names = list(filter(is_companion, source.files))
+    kept = {folded(name): name for name in sorted(names)}
+    return [name for name in names if kept[folded(name)] == name]
+
+
+def notes_on_twins(source: Source) -> tuple[str, ...]:
+    kept = {folded(name): name for name in companion_names(source)}
+    return tuple(
+        f"{name} is left out: on a Mac it would be the same file as {kept[folded(name)]}."
+        for name in filter(is_companion, source.files)
+        if kept[folded(name)] != name
+    )
 
 
 def is_companion(name: str) -> bool:
-    return not name.startswith(".") and any(
+    return "/." not in f"/{name}" and any(
         fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in _PATTERNS
     )
 

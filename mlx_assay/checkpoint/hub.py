@@ -15,6 +15,7 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
 from mlx_assay.checkpoint.source import FolderSource, read_range
+from mlx_assay.disk import is_metadata
 from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.log import notice
 from mlx_assay.units import format_bytes
@@ -26,6 +27,18 @@ _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 # A layer often begins in one file and ends in the next.
 FILES_KEPT = 2
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+
+
+def is_local_fault(error: BaseException) -> bool:
+    """Xet, the default transfer, raises Python's built-in errors. Unlike the disk's, they have no errno."""
+    is_network = isinstance(error, ConnectionError | TimeoutError)
+    return isinstance(error, OSError) and error.errno is not None and not is_network
+
+
+def transfer_cause(error: BaseException) -> str:
+    """One line, without the signatures that the addresses in it carry."""
+    line = re.sub(r"\?[^\s)]+", "", str(error).strip().partition("\n")[0])
+    return line[:300].rstrip(".") or type(error).__name__
 
 
 def _resolve(repo: str, revision: str | None) -> str:
@@ -61,7 +74,7 @@ class HubSource:
         with self._explained():
             self._commit = _resolve(repo, revision)
             self.revision: str | None = self._commit
-            self.files = self._list_files()
+            self.files = {name: size for name, size in self._list_files().items() if not is_metadata(name)}
         for name in self.files:
             if name.startswith("/") or ".." in PurePosixPath(name.replace("\\", "/")).parts:
                 raise InputError(f"{repo} lists {name}, which points outside the repo. Use another copy.")
@@ -109,8 +122,16 @@ class HubSource:
         """Fetch a file into `local_dir`, or else into the cache, and check it against the Hub's hash."""
         if self.files[name] >= _ANNOUNCED_BYTES:
             notice(f"Downloading {name} ({format_bytes(self.files[name])})")
-        with self._explained():
-            path = Path(hub.hf_hub_download(self.id, name, revision=self._commit, local_dir=local_dir))
+        try:
+            with self._explained():
+                path = Path(hub.hf_hub_download(self.id, name, revision=self._commit, local_dir=local_dir))
+        except (OSError, RuntimeError, errors.XetDownloadError) as error:
+            if is_local_fault(error):
+                raise
+            raise DownloadFailed(
+                f"The download of {name} from {self.id} failed: {transfer_cause(error)}. Try again. "
+                "If it keeps failing, set HF_HUB_DISABLE_XET=1."
+            ) from error
         if not self._is_intact(name, path):
             path.resolve().unlink()
             path.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from mlx_assay.checkpoint.source import FolderSource, Source
-from mlx_assay.disk import locked, user_path
+from mlx_assay.disk import locked, remove_tree, user_path
 from mlx_assay.errors import InputError
 
 _HUB_ID = r"\w[\w.-]*(?:/\w[\w.-]*)?"
@@ -39,9 +39,9 @@ def _scratch_folder() -> Iterator[Path]:
     root.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         with locked(root, wait=True):
-            for other in root.iterdir():
+            for other in list(filter(Path.is_dir, root.iterdir())):
                 with suppress(OSError), locked(other, wait=False):
-                    shutil.rmtree(other)
+                    remove_tree(other)
             folder = Path(tempfile.mkdtemp(dir=root))
             stack.enter_context(locked(folder, wait=True))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)

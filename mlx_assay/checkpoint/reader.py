@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from mlx_assay.checkpoint.companions import companion_names, has_harmful_bom
+from mlx_assay.checkpoint.companions import companion_names, has_harmful_bom, notes_on_twins
 from mlx_assay.checkpoint.config import check_sizes
 from mlx_assay.checkpoint.formats.shards import read_shards, refuse_gguf
 from mlx_assay.checkpoint.locate import open_source
@@ -51,10 +51,13 @@ class Checkpoint:
     def folder(self) -> Path:
         """A local folder with the config and the companions, for tokenizers. It may lack the weights."""
         marked = [name for name in (CONFIG, *self.companions) if has_harmful_bom(self.source, name)]
-        return Path(self._copy_without_boms.name) if marked else self.source.path(CONFIG).parent
+        own = self.source.path(CONFIG).parent
+        # transformers would read macOS's `._x.jinja` as a template.
+        is_clean = not marked and not any(own.glob("additional_chat_templates/.*.jinja"))
+        return own if is_clean else Path(self._clean_copy.name)
 
     @cached_property
-    def _copy_without_boms(self) -> tempfile.TemporaryDirectory[str]:
+    def _clean_copy(self) -> tempfile.TemporaryDirectory[str]:
         copy = tempfile.TemporaryDirectory(prefix="mlx-assay-")
         for name in (CONFIG, *self.companions):
             target = Path(copy.name, name)
@@ -89,7 +92,7 @@ def open_checkpoint(source: str | Path | Source, revision: str | None = None) ->
     check_sizes(config)
     tensors, shard_of, is_mlx = read_shards(source)
     if is_mlx or isinstance(config.get("quantization"), dict):
-        return Checkpoint(source, config, tensors, shard_of, is_mlx=True)
+        return Checkpoint(source, config, tensors, shard_of, is_mlx=True, notes=notes_on_twins(source))
     decoded = decode(source, config, tensors)
     shard_of |= {name: shard_of[codes] for name, codes in decoded.codes_of.items()}
     return Checkpoint(
@@ -99,6 +102,6 @@ def open_checkpoint(source: str | Path | Source, revision: str | None = None) ->
         shard_of,
         is_mlx=False,
         packed=decoded.packed,
-        notes=decoded.notes,
+        notes=(*decoded.notes, *notes_on_twins(source)),
         decoded_from=decoded.method,
     )

@@ -1,7 +1,15 @@
 """Where a checkpoint's files are: a folder here, or a Hub repo."""
 
+import hashlib
+import unicodedata
 from pathlib import Path
 from typing import Protocol
+
+from mlx_assay.disk import is_metadata
+
+_SAMPLES, _SAMPLE_BYTES = 64, 1024
+_HASHED_BYTES = 1 << 25
+_MILLISECOND = 1_000_000
 
 
 class Source(Protocol):
@@ -31,6 +39,16 @@ def read_range(path: Path, start: int, stop: int) -> bytes:
         return file.read(stop - start)
 
 
+def sample_digest(path: Path) -> bytes:
+    """A hash of evenly spaced runs of a file, which tells a fine-tune's weights from its base's."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for index in range(_SAMPLES):
+            file.seek(size * index // _SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.digest()
+
+
 class FolderSource:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
@@ -38,10 +56,16 @@ class FolderSource:
         self.revision: str | None = None
         entries = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
         self.files = {
-            entry.relative_to(self.folder).as_posix(): entry.stat().st_size
+            self._name(entry): entry.stat().st_size
             for entry in sorted(entries)
-            if entry.is_file()
+            if not is_metadata(entry.name) and entry.is_file()
         }
+
+    def _name(self, entry: Path) -> str:
+        """HFS+ and shares list an accent apart from its letter, while an index or a config composes them."""
+        listed = entry.relative_to(self.folder).as_posix()
+        composed = unicodedata.normalize("NFC", listed)
+        return composed if self.path(composed).exists() and entry.samefile(self.path(composed)) else listed
 
     def path(self, name: str) -> Path:
         return self.folder / name
@@ -53,5 +77,12 @@ class FolderSource:
         return True
 
     def version(self, name: str) -> str:
-        status = self.path(name).stat()
-        return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+        path = self.path(name)
+        status = path.stat()
+        times = f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+        if status.st_ctime_ns % _MILLISECOND:
+            return times
+        # exFAT keeps coarse times and no time of change, so a file can be replaced and keep them all.
+        is_small = status.st_size <= _HASHED_BYTES
+        digest = hashlib.sha256(path.read_bytes()).digest() if is_small else sample_digest(path)
+        return f"{times}-{digest.hex()}"

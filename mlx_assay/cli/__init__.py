@@ -19,6 +19,7 @@ from mlx_assay.cli.output import OWES_JSON, print_json
 from mlx_assay.disk import is_out_of_room
 from mlx_assay.errors import CheckFailed, InputError, unexpected
 from mlx_assay.log import logger
+from mlx_assay.macos import allow_open_files, awake
 from mlx_assay.upstream.mlx_lm.startup import defer_mlx_lm_imports
 
 EXAMPLES = """\b
@@ -88,6 +89,8 @@ def _explained(ctx: click.Context) -> Iterator[None]:
 @click.pass_context
 def cli(ctx: click.Context, debug: bool) -> None:
     """Convert Hugging Face checkpoints to MLX, quantize them, and prove the result against PyTorch."""
+    allow_open_files()
+    ctx.with_resource(awake())
     if debug:
         ctx.call_on_close(partial(logger.setLevel, logger.level))
         logger.setLevel(logging.DEBUG)

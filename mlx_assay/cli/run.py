@@ -66,5 +66,7 @@ def command(recipe: str, output: Path, as_json: bool, **settings: Any) -> None:
         if result.comparison:
             print_text(f"Compared in {result.comparison}")
     if unfinished := [outcome for outcome in result.variants if outcome.problem]:
-        kind = InputError if all(outcome.status == "error" for outcome in unfinished) else CheckFailed
+        # As in `verify`, a check that could not run outranks one that failed.
+        has_failed = any(outcome.status == "failed" for outcome in unfinished)
+        kind = CheckFailed if has_failed and not any(each.unchecked for each in unfinished) else InputError
         raise kind(f"These variants are not done: {', '.join(outcome.variant for outcome in unfinished)}.")

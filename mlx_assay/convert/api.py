@@ -19,6 +19,7 @@ from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import user_path
 from mlx_assay.distributed.ranks import Ranks, launched
 from mlx_assay.errors import InputError, UntrustedCode
+from mlx_assay.macos import awake
 from mlx_assay.models.registry import own_families
 from mlx_assay.upstream.source_text import transformers_defaults
 
@@ -39,6 +40,7 @@ class Conversion:
         return cls(folder, size, job.plan.bits_per_weight, record.files, job.plan.notes)
 
 
+@awake()
 def convert(
     source: str | Path,
     output: str | Path,

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.distributed.ranks import Ranks, exchanged
 from mlx_assay.models.parts.model import Part
 
 _DTYPES = (mx.float32, mx.bfloat16, mx.float16)
@@ -27,12 +27,11 @@ class Pipeline(nn.Module):
         result = self.part(inputs, cache, **images) if held.is_first else self.part(_receive(rank - 1), cache)
         if held.is_last:
             logits = result.astype(mx.float32)
-            mx.eval(logits)
         else:
             _send(result, rank + 1)
             logits = mx.zeros((*inputs.shape, self.args.vocab_size))
         # MLX has no broadcast, and adding zeros is exact.
-        return mx.distributed.all_sum(logits)
+        return exchanged(mx.distributed.all_sum, logits)
 
     @property
     def layers(self) -> list[nn.Module]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.source import sample_digest
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
 
@@ -23,7 +24,16 @@ _JOIN_SECONDS = 25
 _JOIN_ADVICE = "Check the hosts and ports given to mlx.launch, and the other ranks' messages."
 _SHOWN_CHARACTERS = 80
 
-_SAMPLES, _SAMPLE_BYTES = 64, 1024
+
+def exchanged(collective: Callable[[mx.array], mx.array], array: mx.array) -> mx.array:
+    """A collective's result, evaluated in a graph of its own.
+
+    Metal ends a command that waits about 5 s, so no GPU work may share a graph with a wait for other ranks.
+    """
+    mx.eval(array)
+    result = collective(array)
+    mx.eval(result)
+    return result
 
 
 @dataclass(frozen=True)
@@ -43,8 +53,8 @@ class Ranks:
         if self.size == 1:
             return [value]
         text = json.dumps(value, default=str).encode()
-        longest = max(mx.distributed.all_gather(mx.array([len(text)])).tolist())
-        texts = mx.distributed.all_gather(mx.array(memoryview(text.ljust(longest))))
+        longest = max(exchanged(mx.distributed.all_gather, mx.array([len(text)])).tolist())
+        texts = exchanged(mx.distributed.all_gather, mx.array(memoryview(text.ljust(longest))))
         return [json.loads(bytes(padded)) for padded in texts.reshape(self.size, longest).tolist()]
 
     def from_leader(self, value: Any) -> Any:
@@ -149,14 +159,5 @@ def checkpoint_facts(checkpoint: Checkpoint) -> dict[str, str]:
     }
     if source.revision:
         return facts | {"the weights": f"{source.id}@{source.revision}"}
-    samples = (_sample(source.path(name)) for name in sorted(set(checkpoint.shard_of.values())))
+    samples = (sample_digest(source.path(name)) for name in sorted(set(checkpoint.shard_of.values())))
     return facts | {"the weights": short_hash(b"".join(samples))}
-
-
-def _sample(path: Path) -> bytes:
-    size, digest = path.stat().st_size, hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        for index in range(_SAMPLES):
-            file.seek(size * index // _SAMPLES)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.digest()

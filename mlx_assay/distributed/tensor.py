@@ -4,7 +4,7 @@ MLX's `shard_inplace` cuts the layers and leaves them their classes, so they can
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +13,7 @@ from mlx.nn.layers.distributed import shard_inplace
 from mlx.utils import tree_map
 
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.distributed.ranks import Ranks
+from mlx_assay.distributed.ranks import Ranks, exchanged
 from mlx_assay.errors import InputError
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.decoder import Args, CausalLM
@@ -89,13 +89,22 @@ def _cut(layer: nn.Module, name: str, args: Args) -> None:
     mx.eval(layer.parameters())
 
 
+def _combined(collective: Callable[[mx.array], mx.array], share: mx.array) -> mx.array:
+    """`share` is `[batch, tokens, ...]`. Over a prompt, a slower rank may keep the others waiting for long.
+
+    One token's layer takes milliseconds, and the embedding has just brought the ranks into step. So those
+    collectives stay in the graph, which spares two round trips to the GPU in each layer.
+    """
+    return exchanged(collective, share) if share.shape[1] > 1 else collective(share)
+
+
 class _Summed(nn.Module):
     def __init__(self, share: nn.Module) -> None:
         super().__init__()
         self.share = share
 
     def __call__(self, *arguments: Any) -> mx.array:
-        return mx.distributed.all_sum(self.share(*arguments))
+        return _combined(mx.distributed.all_sum, self.share(*arguments))
 
 
 class _Head(nn.Module):
@@ -116,8 +125,8 @@ class _Head(nn.Module):
         return self._gathered(self.share(hidden))
 
     def _gathered(self, logits: mx.array) -> mx.array:
-        """`[..., rows]` on each rank to `[..., vocabulary]`."""
-        shares = mx.distributed.all_gather(logits[None])
+        """`[batch, tokens, rows]` on each rank to `[batch, tokens, vocabulary]`."""
+        shares = _combined(mx.distributed.all_gather, logits).reshape(-1, *logits.shape)
         return mx.moveaxis(shares, 0, -2).flatten(-2)[..., : self.vocabulary]
 
 
@@ -125,7 +134,7 @@ class _ShardedEmbedding(_Head):
     def __call__(self, ids: mx.array) -> mx.array:
         rows = ids.astype(mx.int32) - self.start
         own = mx.clip(rows, 0, self.rows - 1)
-        return mx.distributed.all_sum(mx.where((rows == own)[..., None], self.share(own), 0))
+        return exchanged(mx.distributed.all_sum, mx.where((rows == own)[..., None], self.share(own), 0))
 
     def as_linear(self, hidden: mx.array) -> mx.array:
         return self._gathered(self.share.as_linear(hidden))

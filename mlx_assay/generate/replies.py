@@ -2,6 +2,7 @@
 
 import secrets
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,7 +16,8 @@ from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.generate.decoding import beam_search, left_padded, make_sampler, prefill, sampled_tokens
 from mlx_assay.generate.loading import LoadedModel
 from mlx_assay.generate.request import Request
-from mlx_assay.log import notice
+from mlx_assay.log import logger, notice
+from mlx_assay.macos import wired
 from mlx_assay.models.registry import own_families
 from mlx_assay.quantize.kv import make_cache, reorder, setting_for
 from mlx_assay.quantize.kv.files.canonical import position
@@ -102,6 +104,7 @@ class Generation:
     cache_bytes: int = 0
 
 
+@wired()
 def generate(
     loaded: LoadedModel, request: Request, on_text: Callable[[str], None] | None = None
 ) -> Generation:
@@ -129,17 +132,26 @@ def _pads_rightly(loaded: LoadedModel, rows: int) -> bool:
     if rows == 1 or loaded.checkpoint.config["model_type"] in own_families():
         return True
 
-    def last_logits(prompts: list[list[int]]) -> mx.array:
-        ids, padding = left_padded(prompts)
-        cache = make_cache(loaded.model, None, padding if len(prompts) > 1 else None)
+    def last_logits(ids: mx.array, cache: list[Any]) -> mx.array:
         prefill(loaded.model, ids, cache, {})
         return prefill(loaded.model, ids[:, -1:], cache, {})
 
     short, long = [10, 11], list(range(12, 24))
-    expected = mx.concatenate([last_logits([short]), last_logits([long])])
+    alone = [
+        last_logits(mx.array([prompt]), make_cache(loaded.model, None, None)) for prompt in (short, long)
+    ]
+    expected, (ids, padding) = mx.concatenate(alone), left_padded([short] + [long] * (rows - 1))
     try:
-        batched = last_logits([short] + [long] * (rows - 1))[:2]
-    except (ValueError, TypeError, AttributeError, IndexError, InputError, CheckFailed):
+        batched = last_logits(ids, make_cache(loaded.model, None, padding))[:2]
+    except (InputError, CheckFailed):
+        # No cache of this kind holds padding, or padding gives NaN.
+        return False
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        # Unless a stock definition was running, the fault is ours.
+        if not any(module.startswith(("mlx_lm.", "mlx_vlm.")) for module in modules):
+            raise
+        logger.debug("The model takes no padded batch:", exc_info=True)
         return False
     return bool((batched - expected).abs().max() <= _BATCH_TOLERANCE * expected.std())
 

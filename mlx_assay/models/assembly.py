@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.tied import TIE, has_head
 from mlx_assay.errors import InputError
+from mlx_assay.macos import allow_open_files
 from mlx_assay.models.mapping import check_fit
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.models.registry import family_for, own_families
@@ -36,6 +37,8 @@ def folder_config(checkpoint: Checkpoint) -> Config:
 
 def lazy_weights(checkpoint: Checkpoint) -> dict[str, mx.array]:
     """A folder's tensors under their stored names. Each call gives new arrays, all unread."""
+    # MLX keeps each file open until the last of its arrays is read.
+    allow_open_files()
     weights: dict[str, mx.array] = {}
     for shard in sorted(set(checkpoint.shard_of.values())):
         if not shard.endswith(".safetensors"):

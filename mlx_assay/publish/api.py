@@ -11,6 +11,7 @@ from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
+from mlx_assay.macos import awake
 from mlx_assay.publish.card import (
     CARD,
     Card,
@@ -44,6 +45,7 @@ class Publication:
     """The repo's files that go, or would. None if a dry run found no repo that it could read."""
 
 
+@awake()
 def publish(
     folder: str | Path,
     repo: str,

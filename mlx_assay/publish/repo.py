@@ -21,9 +21,11 @@ from huggingface_hub.utils import (
     validate_repo_id,
 )
 
+from mlx_assay.checkpoint.hub import is_local_fault, transfer_cause
 from mlx_assay.checkpoint.locate import parse_hub_name
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import MAX_TEXT_BYTES
+from mlx_assay.disk import is_metadata
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.publish.names import as_config, replaced_files, weight_files
@@ -36,6 +38,7 @@ _LONGEST_WAIT = 300
 _TIMEOUT = httpx2.Timeout(300, connect=30)
 # 409 and 412 mean that another commit got in first, so the repo is read again.
 _TRANSIENT_STATUSES = (408, 409, 412, 429, 500, 502, 503, 504)
+_CONNECTION_ERRORS = (httpx2.TransportError, ConnectionError, TimeoutError, errors.LocalEntryNotFoundError)
 
 _LONGEST_NAME = 96
 _LENGTH_BYTES = 8
@@ -105,14 +108,17 @@ def _explained(error: Exception, doing: str) -> InputError | None:
     """Our error for one of the Hub client's. None for a failure of the local disk."""
     # The client wraps a failed upload and a refused card, and parses an error page as JSON.
     cause = error.__cause__ if type(error) in (RuntimeError, ValueError) and error.__cause__ else error
-    if isinstance(cause, httpx2.TransportError | ConnectionError | errors.LocalEntryNotFoundError):
+    if isinstance(cause, _CONNECTION_ERRORS):
         return _TransientError("The connection to the Hub failed", doing)
     if isinstance(cause, json.JSONDecodeError):
         return _TransientError("The Hub's answer was garbled", doing)
     if not isinstance(cause, errors.HfHubHTTPError):
-        if isinstance(error, OSError):
+        if is_local_fault(error):
             return None
-        return InputError(f"The Hub client failed while {doing}: {error}")
+        # Xet reports a damaged transfer or a failed task in this way.
+        if type(cause) is RuntimeError:
+            return _TransientError(f"The transfer failed ({transfer_cause(cause)})", doing)
+        return InputError(f"The Hub client failed while {doing}: {transfer_cause(error)}")
     status, headers = cause.response.status_code, cause.response.headers
     if status not in _TRANSIENT_STATUSES:
         reason = str(error) if isinstance(error, ValueError) else cause.server_message or "no reason given"
@@ -138,7 +144,8 @@ class Remote:
     def __init__(self, repo: str, commit: str | None) -> None:
         self.repo, self.commit = repo, commit
         tree = hub.HfApi().list_repo_tree(repo, revision=commit, recursive=True)
-        self.files = {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
+        files = (entry for entry in tree if isinstance(entry, RepoFile))
+        self.files = {file.path: file for file in files if not is_metadata(file.path)}
         self._read = cache(self._start)
 
     @classmethod

@@ -23,7 +23,7 @@ MAX_RECIPE_CHARACTERS = 1_000_000
 
 
 def shipped_names() -> list[str]:
-    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+    return sorted(path.stem for path in SHIPPED.glob("[!.]*.toml"))
 
 
 def read_recipe(name: str | Path, source: str | None = None) -> Recipe:

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_assay.disk import cache_folder, is_out_of_room, locked, write_array
+from mlx_assay.checkpoint.formats.mapped import map_npy
+from mlx_assay.disk import cache_folder, is_out_of_room, locked, remove_tree, write_array
 from mlx_assay.errors import InputError
+from mlx_assay.macos import allow_open_files
 
 _CHECKSUMS = "checksums.json"
 _BOUND_VARIABLE, _DEFAULT_GB = "MLX_ASSAY_CACHE_GB", 4
@@ -31,7 +33,7 @@ class Arrays:
         return (self.folder / f"{name}.npy").exists()
 
     def __getitem__(self, name: str) -> np.ndarray:
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+        return map_npy(self.folder / f"{name}.npy")
 
     def __setitem__(self, name: str, array: np.ndarray) -> None:
         write_array(self.folder / f"{name}.npy", array)
@@ -59,8 +61,8 @@ class ReferenceCache:
     def draft(self) -> Arrays:
         """A place for a new entry. It goes when the run ends, unless it was stored."""
         folder = Path(tempfile.mkdtemp(dir=self._root, prefix="."))
+        self._locks.enter_context(locked(folder, wait=True))
         self._locks.callback(shutil.rmtree, folder, ignore_errors=True)
-        self._locks.enter_context(locked(folder, wait=True, shared=True))
         return Arrays(folder)
 
     def store(self, key: str, draft: Arrays) -> None:
@@ -68,6 +70,7 @@ class ReferenceCache:
         _evict(self._root / key)
         # If another run is using an entry of this name, this run keeps to its draft.
         with suppress(OSError):
+            self._locks.enter_context(locked(self._root / key, wait=True, shared=True))
             draft.folder = draft.folder.rename(self._root / key)
         self._held[key] = draft
 
@@ -91,6 +94,8 @@ def reference_cache() -> Iterator[ReferenceCache]:
         bound = float(os.environ.get(_BOUND_VARIABLE) or _DEFAULT_GB) * 1e9
     except ValueError as error:
         raise InputError(f"{_BOUND_VARIABLE} must be a number of gigabytes, such as 4.") from error
+    # Each entry in use holds a lock, and so an open file.
+    allow_open_files()
     root = cache_folder("reference")
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)
@@ -112,11 +117,11 @@ def reference_cache() -> Iterator[ReferenceCache]:
 
 def _trim(root: Path, bound: float) -> None:
     with suppress(FileNotFoundError):  # Another process is trimming too.
-        for entry in sorted(root.iterdir(), key=lambda entry: -entry.stat().st_mtime):
+        for entry in sorted(filter(Path.is_dir, root.iterdir()), key=lambda entry: -entry.stat().st_mtime):
             if entry.name.startswith("."):
                 surplus = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
             else:
-                bound -= sum(file.stat().st_size for file in entry.glob("*.npy"))
+                bound -= sum(file.stat().st_size for file in entry.glob("[!.]*.npy"))
                 surplus = bound < 0
             if surplus:
                 _evict(entry)
@@ -125,4 +130,4 @@ def _trim(root: Path, bound: float) -> None:
 def _evict(entry: Path) -> None:
     """Unless a run is using it. What a kill leaves of it no longer matches its checksums."""
     with suppress(OSError), locked(entry, wait=False):
-        shutil.rmtree(entry)
+        remove_tree(entry)

@@ -12,6 +12,7 @@ from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.disk import user_path, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
+from mlx_assay.macos import awake
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.reference.cache import reference_cache
@@ -29,6 +30,7 @@ class CheckCouldNotRun(InputError):
     """A check ended in an error, so the folder has neither passed nor failed."""
 
 
+@awake()
 def verify(
     folder: str | Path,
     *,

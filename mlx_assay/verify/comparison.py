@@ -10,7 +10,6 @@ from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.source import Source
-from mlx_assay.convert.record import read_record
 from mlx_assay.disk import write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
@@ -20,7 +19,8 @@ from mlx_assay.verify.api import as_path, check_writable, checked_settings, exam
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.pair import named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
-from mlx_assay.verify.report.schema import REPORT, Report, SourceName, VerifySettings, read_report
+from mlx_assay.verify.identity import source_stamp
+from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, read_report
 
 
 class ComparedFolder(BaseModel):
@@ -122,15 +122,9 @@ def _own_report(folder: Checkpoint, source: Source, settings: VerifySettings) ->
         return None
     if report is None or report.source != SourceName.of(source.id, source.revision):
         return None
-    if report.source.revision is None:
-        # A local source is known by its name alone, so it must be the recorded one, and untouched since.
-        record, written = read_record(path), (path / REPORT).stat().st_mtime
-        if (
-            not record
-            or record.source != source.id
-            or any(source.path(name).stat().st_ctime >= written for name in source.files)
-        ):
-            return None
+    # A local source is known by its name alone, so it must be the same folder, and untouched since.
+    if report.source.revision is None and report.source_stamp != source_stamp(source.id):
+        return None
     same = (report.settings.text, report.settings.image) == (settings.text, settings.image)
     is_current = report.versions.get("mlx-assay") == __version__ and not report.changed_files(path)
     return report.model_copy(update={"name": path.name}) if same and is_current else None

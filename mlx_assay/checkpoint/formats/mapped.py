@@ -1,6 +1,7 @@
 """A tensor that lies in row-major order in one of a source's files."""
 
 import ctypes
+import math
 import mmap
 import os
 import weakref
@@ -19,7 +20,7 @@ MAX_AXES = 8
 # MLX's shapes are 32-bit.
 MAX_AXIS_LENGTH = 2**31 - 1
 # Faulting the pages in with one call is several times cheaper than one fault at a time.
-_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 # Before Python 3.13, each `mmap.mmap` keeps a file open, and macOS allows 256. The C function does not.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (
@@ -63,18 +64,28 @@ def map_elements(
     first = offset + start * dtype.itemsize
     skipped = first % mmap.ALLOCATIONGRANULARITY
     length = skipped + (stop - start) * dtype.itemsize
-    return np.asarray(_Pages(locate(), first - skipped, length))[skipped:].view(dtype)
+    return np.asarray(_Pages(locate(), first - skipped, length, _POPULATE))[skipped:].view(dtype)
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """What `np.load(path, mmap_mode="r")` gives for a file of `disk.write_array`, with no file left open."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        start = file.tell()
+    pages = _Pages(path, 0, start + math.prod(shape) * dtype.itemsize, 0)
+    return np.asarray(pages)[start:].view(dtype).reshape(shape)
 
 
 class _Pages:
     """Bytes of a file, mapped read-only for as long as an array uses them."""
 
-    def __init__(self, path: Path, offset: int, length: int) -> None:
+    def __init__(self, path: Path, offset: int, length: int, flags: int) -> None:
         with path.open("rb") as file:
             # Reading a page past the end of a file would kill the process.
             if offset + length > os.fstat(file.fileno()).st_size:
                 raise InputError(f"{path} became shorter while it was read. Try again once it is whole.")
-            address = _libc.mmap(None, length, mmap.PROT_READ, _MAP_FLAGS, file.fileno(), offset)
+            address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED | flags, file.fileno(), offset)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
         # A worker thread may still be reading when the interpreter exits.

@@ -94,6 +94,8 @@ def read_adapter(source: Source) -> Adapter:
 def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:
     _require_plain_lora(config)
     tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}
+    # After adding tokens, PEFT also saves the module that one in `modules_to_save` replaced. It never runs.
+    tensors = {name: tensor for name, tensor in tensors.items() if ".original_module." not in name}
     modules, others = _by_module(tensors, _PEFT_PART)
     updates: dict[str, Update] = {}
     for module, parts in modules.items():
@@ -148,6 +150,13 @@ def _rank_and_scale(config: Config, module: str) -> tuple[int, float]:
     return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
+def has_older_experts(config: Config) -> bool:
+    """Before 0.19.1, PEFT took experts' outputs for their inputs. Later ones misread what it saved."""
+    version = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", str(config.get("peft_version")))
+    is_older = version is not None and tuple(map(int, version.groups())) < (0, 19, 1)
+    return is_older and bool(config.get("target_parameters"))
+
+
 def _fused_experts(
     config: Config, module: str, left: LazyTensor, right: LazyTensor
 ) -> Iterator[tuple[str, Update]]:
@@ -155,21 +164,28 @@ def _fused_experts(
 
     It wraps the module once for each parameter, so the name says which only by its depth.
     """
-    targets = str(config["target_parameters"])
-    outermost_first = [name for name in ("down_proj", "gate_up_proj") if name in targets]
     depth, prefix = module.count(".base_layer"), module.replace(".base_layer", "")
+    targets = config["target_parameters"]
+    endings = tuple(f".{target}" for target in (targets if isinstance(targets, list) else [targets]))
+    parameters = ("down_proj", "gate_up_proj", "up_proj")
+    outermost_first = [name for name in parameters if f".{prefix}.{name}".endswith(endings)]
     if depth >= len(outermost_first):
         raise InputError(f"target_parameters on {prefix} is not supported. Merge the adapter in PEFT.")
-    rank, scale = _rank_and_scale(config, f"{prefix}.{outermost_first[depth]}")
-    names = ("gate_proj", "up_proj") if outermost_first[depth] == "gate_up_proj" else ("down_proj",)
-    experts, rows = right.shape[0] // rank, left.shape[0] // len(names)
+    parameter = outermost_first[depth]
+    rank, scale = _rank_and_scale(config, f"{prefix}.{parameter}")
+    names = ("gate_proj", "up_proj") if parameter == "gate_up_proj" else (parameter,)
+    experts = right.shape[0] // rank
     if not experts or left.shape[1] != experts * rank or right.shape[0] != experts * rank:
         raise _damaged(module)
     for expert in range(experts):
-        down = _part(right, np.s_[expert * rank : (expert + 1) * rank])
+        own_left, own_right = np.s_[:, expert::experts], np.s_[expert * rank : (expert + 1) * rank]
+        up, down = _part(left, own_left), _part(right, own_right)
+        if has_older_experts(config):
+            up, down = _transposed(down), _transposed(up)
+        rows = up.shape[0] // len(names)
         for index, name in enumerate(names):
-            up = _part(left, np.s_[index * rows : (index + 1) * rows, expert::experts])
-            yield f"{prefix}.{expert}.{name}", Update(up, down, scale)
+            own_rows = _part(up, np.s_[index * rows : (index + 1) * rows])
+            yield f"{prefix}.{expert}.{name}", Update(own_rows, down, scale)
 
 
 def _from_mlx_lm(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:

@@ -51,6 +51,9 @@ class Places:
     def require(self, name: str, shape: tuple[int, ...]) -> Place:
         advice = "Check that it was trained on this model."
         if (place := self.get(name)) is None:
+            experts = re.fullmatch(r"(.+\.experts)\.\d+\..+", name)
+            if experts and any(self.get(f"{experts[1]}.down_proj{end}") for end in ("", ".weight")):
+                advice = "This family's way of stacking experts takes no adapter. Merge it in PEFT."
             raise InputError(f"The model has no place for the adapter's {name}. {advice}")
         if place.shape != shape:
             raise InputError(

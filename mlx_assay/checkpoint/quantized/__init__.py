@@ -12,7 +12,7 @@ from mlx_assay.checkpoint.tensor import BFLOAT16, FLOAT_DTYPES, LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
 from mlx_assay.errors import InputError
 
-__all__ = ["Packed", "decode", "without_quantization"]
+__all__ = ["Packed", "decode", "quantization_settings", "without_quantization"]
 
 _LAYOUTS = {"gptq": gptq_grids, "awq": awq_grids, "mxfp4": mxfp4_grids}
 _LAYOUTS |= dict.fromkeys(("fp8", "fbgemm_fp8", "mxfp8", "compressed-tensors", "modelopt"), scaled_grids)
@@ -43,7 +43,7 @@ def without_quantization(config: Config) -> Config:
 
 
 def decode(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Decoded:
-    settings = _settings(source, config)
+    settings = quantization_settings(source, config)
     method = str(settings.get("quant_method")).lower()
     # mlx-lm's BitNet has layers of its own for these weights.
     if not settings or method == config.get("model_type") == "bitnet":
@@ -74,7 +74,7 @@ def decode(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> De
     return Decoded(config, decoded, codes_of, packed, tuple(notes), method)
 
 
-def _settings(source: Source, config: Config) -> Config:
+def quantization_settings(source: Source, config: Config) -> Config:
     for section in (config, config.get("text_config")):
         for key in _SETTINGS_KEYS:
             if isinstance(section, dict) and (settings := section.get(key)):
@@ -102,6 +102,8 @@ def _unfit_note(method: str, unfit: list[tuple[str, Grid]]) -> str:
     name, grid = unfit[0]
     if grid.group_of_column:
         what = "act-order groups"
+    elif grid.input_factors:
+        what = "a scale for each input"
     elif grid.code_dtype:
         what = f"{grid.bits}-bit floats with these scales"
     else:

@@ -13,6 +13,7 @@ from mlx_assay.errors import InputError
 
 # Where in an AWQ word each of its eight outputs lies.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+_MLP_OUTPUTS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out")
 
 
 def gptq_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
@@ -29,7 +30,12 @@ def awq_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, G
     if layout != "gemm" or settings.get("backend") == "llm-awq":
         raise _other_layout("AWQ", layout if layout != "gemm" else "llm-awq")
     for module in _modules(stored):
-        yield f"{module}.weight", f"{module}.qweight", _awq_grid(stored, module)
+        grid, (mlp, _, name) = _awq_grid(stored, module), module.rpartition(".")
+        # Where an MLP has no gate to take AWQ's scales, AutoAWQ divides the activation by them at run time.
+        for scales in (f"{mlp}.act.scales", f"{mlp}.gelu_impl.scales") if name in _MLP_OUTPUTS else ():
+            if scales in stored.tensors:
+                grid = grid.with_input_scales(stored.take(scales), scales, divides=True)
+        yield f"{module}.weight", f"{module}.qweight", grid
 
 
 def _other_layout(method: str, layout: str) -> InputError:

@@ -51,6 +51,8 @@ class Grid:
     """The dtype of the codes, if they are small floats."""
     group_of_column: LazyTensor | None = None
     """`[columns]`: each column's group, if groups are scattered, as with GPTQ's act-order."""
+    input_factors: Callable[[], np.ndarray] | None = None
+    """`[columns]`: what the maker's layer multiplies its inputs by. Decoding folds it into the weight."""
 
     def checked(self, check: Callable[[], None]) -> "Grid":
         """The grid, with a check that runs when the weights are read. It tests what planning assumed."""
@@ -60,6 +62,10 @@ class Grid:
             return self.words(start, stop)
 
         return replace(self, words=words)
+
+    def with_input_scales(self, scales: LazyTensor, name: str, *, divides: bool) -> "Grid":
+        require_fit(scales.is_float and scales.shape == self.shape[-1:], name)
+        return replace(self, input_factors=lambda: scales.read().astype(np.float32) ** (-1 if divides else 1))
 
     def decode(self, dtype: np.dtype) -> LazyTensor:
         columns = self.shape[-1]
@@ -85,6 +91,8 @@ class Grid:
         if self.zeros:
             values -= self._by_column(self.zeros(start, stop))
         values *= self._by_column(self.scales(start, stop))
+        if self.input_factors:
+            values *= self.input_factors()
         return values
 
     def _by_column(self, by_group: np.ndarray) -> np.ndarray:
@@ -101,7 +109,7 @@ class Grid:
         is_mx = self.scale_dtype == E8M0 and self.code_dtype != ml_dtypes.float8_e5m2
         sizes = _MLX_GROUPS if is_affine else (_MX_GROUP,) if is_mx else ()
         group_size = next((size for size in sizes if common % size == 0), None)
-        if group_size is None or self.bits not in _MLX_BITS or self.group_of_column:
+        if group_size is None or self.bits not in _MLX_BITS or self.group_of_column or self.input_factors:
             return None
         groups = np.arange(0, columns, group_size) // self.group_size
 

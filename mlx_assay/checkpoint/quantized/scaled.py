@@ -1,5 +1,6 @@
 """Layouts that keep a weight's rows, with scales beside them: FP8, FP4 and compressed-tensors."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,8 +30,12 @@ _FORMATS = r"dense|mixed-precision|(int|float|naive|pack|mxfp8|(nv|mx)fp4-pack)-
 # MLX runs activations and the cache in floats, and so has no use for their scales.
 ACTIVATION_SCALE = re.compile(
     r"[._]((input|output|activation)(_global)?_(scale(_ub|_inv)?|zero_point))$"
-    r"|(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$"
+    r"|(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$|\.(k_proj\.k|v_proj\.v)_bias$"
 )
+# Integers that are packed across rows, and a low-rank part that runs beside the weight.
+_OTHER_MODELOPT_ALGORITHMS = ("W4A16_AWQ", "W4A8_AWQ", "NVFP4_SVD")
+# ModelOpt's config does not give its FP8 blocks.
+_MODELOPT_BLOCK = [128, 128]
 
 
 def scaled_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:
@@ -38,6 +43,9 @@ def scaled_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str
     schemes = _weight_schemes(settings)
     blocks = [settings.get("weight_block_size")]
     blocks += [scheme.get("block_structure") or [1, scheme.get("group_size")] for scheme in schemes]
+    if settings.get("quant_method") == "modelopt":
+        _require_plain_modelopt(stored, settings)
+        blocks.append(_MODELOPT_BLOCK)
     for codes_name, codes in list(stored.tensors.items()):
         name = codes_name.removesuffix("_packed")
         candidates = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('weight')}scale")
@@ -48,15 +56,31 @@ def scaled_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str
         del stored.tensors[codes_name]
         scales = stored.take(scale_name)
         require_fit(len(codes.shape) > 1 and codes.size and scales.size, codes_name)
+        # ModelOpt keeps the axes that it reduced: `[row blocks, 1, column blocks, 1]`.
+        if len(codes.shape) == 2 and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):
+            scales = LazyTensor(scales.shape[::2], scales.dtype, scales.read_flat)
         if codes.dtype == np.int32:
             grid = _packed_integers(stored, name, codes, scales, schemes, blocks)
-        elif codes.dtype == np.int8 and settings.get("quant_method") == "compressed-tensors":
+        elif codes.dtype == np.int8 and settings.get("quant_method") in ("compressed-tensors", "modelopt"):
             grid = _byte_integers(stored, name, codes, scales, blocks)
         else:
             grid = _small_floats(stored, name, codes, scales, blocks)
         if order := stored.tensors.pop(f"{name}_g_idx", None):
             grid = with_order(grid, order, f"{name}_g_idx", scattered=True)
+        if (smoothing := f"{name.removesuffix('weight')}pre_quant_scale") in stored.tensors:
+            grid = grid.with_input_scales(stored.take(smoothing), smoothing, divides=False)
         yield name, codes_name, grid
+
+
+def _require_plain_modelopt(stored: Undecoded, settings: Config) -> None:
+    way_out = "Convert the float model instead."
+    # The algorithm is named at the top, under `quantization`, or for each layer.
+    text = json.dumps(settings)
+    for algorithm in _OTHER_MODELOPT_ALGORITHMS:
+        if f'"quant_algo": "{algorithm}"' in text:
+            raise InputError(f"ModelOpt's {algorithm} is not supported. {way_out}")
+    if any(name.endswith("_proj_weight_scale") for name in stored.tensors):
+        raise InputError(f"ModelOpt's stacked experts are not supported. {way_out}")
 
 
 def mxfp4_grids(stored: Undecoded, settings: Config) -> Iterator[tuple[str, str, Grid]]:

@@ -25,6 +25,7 @@ from mlx_assay.convert.record import (
 from mlx_assay.convert.write.rows import Hashes
 from mlx_assay.convert.write.shards import steps_by_source_file, write_weight_files
 from mlx_assay.convert.write.staging import Stage, clear_leftovers, joined_stage, staged
+from mlx_assay.convert.write.tokenizer import add_tokenizer_json
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
@@ -93,7 +94,7 @@ def _facts(job: Job) -> dict[str, Any]:
 def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
     """Add all but the weights. The config comes last, so that no runtime opens an unfinished folder."""
     write_companions(job.checkpoint, job.plan, folder)
-    small_files = [INDEX, CONFIG, *job.plan.companions]
+    small_files = [INDEX, CONFIG, *job.plan.companions, *add_tokenizer_json(job.checkpoint, job.plan, folder)]
     if job.plan.sensitivity:
         write_json(folder / SENSITIVITY, job.plan.sensitivity)
         small_files.append(SENSITIVITY)

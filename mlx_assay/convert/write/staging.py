@@ -2,16 +2,14 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlx_assay.disk import is_out_of_room, locked, rename_durably
+from mlx_assay.disk import is_metadata, is_out_of_room, locked, remove_tree, rename_durably
 from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.log import notice
 from mlx_assay.units import format_bytes
-
-_FINDER_FILE = ".DS_Store"
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Stage:
 
 
 def check_vacant(output: Path) -> None:
-    if output.exists() and not (output.is_dir() and all(e.name == _FINDER_FILE for e in output.iterdir())):
+    if output.exists() and not (output.is_dir() and all(is_metadata(e.name) for e in output.iterdir())):
         raise InputError(f"{output} already holds other files. Choose another folder with -o, or remove it.")
     # The shell would be left in a folder that no longer exists.
     if output.exists() and output.samefile(Path()):
@@ -57,19 +55,18 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
             notice(f"Resuming the unfinished {output.name}")
         else:
             for leftover in root.iterdir():
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                remove_tree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
         stage.folder.mkdir(exist_ok=True)
         stage.work.mkdir(exist_ok=True)
         try:
             yield stage
             check_vacant(output)
-            (output / _FINDER_FILE).unlink(missing_ok=True)
             rename_durably(stage.folder, output)
         except DownloadFailed as error:
             raise InputError(f"{error}\nThe same command resumes. To give up, delete {root}.") from error
         except InputError:
             if not resumed:
-                shutil.rmtree(root)
+                remove_tree(root)
             raise
         except OSError as error:
             if not is_out_of_room(error):
@@ -78,7 +75,7 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
                 f"The disk filled up ({error.strerror}). "
                 f"Make room and run the same command to resume, or delete {root}."
             ) from error
-        shutil.rmtree(root)
+        remove_tree(root)
 
 
 def joined_stage(output: Path, fingerprint: str) -> Stage:
@@ -93,7 +90,8 @@ def joined_stage(output: Path, fingerprint: str) -> Stage:
 
 def clear_leftovers(output: Path) -> None:
     """Remove what a run left when it was killed just after its output appeared."""
-    shutil.rmtree(_root(output), ignore_errors=True)
+    with suppress(OSError), locked(_root(output), wait=False):
+        remove_tree(_root(output))
 
 
 def _root(output: Path) -> Path:
@@ -106,12 +104,13 @@ def _stage(output: Path, fingerprint: str) -> Stage:
 
 @contextmanager
 def _claimed(root: Path, output: Path) -> Iterator[None]:
-    root.mkdir(parents=True, exist_ok=True)
+    root.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(root, wait=False))
-        except (BlockingIOError, FileNotFoundError) as error:
+        except BlockingIOError as error:
             raise InputError(
                 f"Another run is writing {output}. Wait for it, or choose another folder with -o."
             ) from error
+        root.mkdir(exist_ok=True)
         yield

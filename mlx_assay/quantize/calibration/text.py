@@ -29,7 +29,7 @@ Passage = str | Chat
 def read_passages(path: str | Path | None) -> list[Passage]:
     """The passages of a plain or JSONL file. Without a file, those of the default set."""
     if path is None:
-        return [passage for file in sorted(_DEFAULT_TEXTS.iterdir()) for passage in read_passages(file)]
+        return [passage for file in sorted(_DEFAULT_TEXTS.glob("[!.]*")) for passage in read_passages(file)]
     path = user_path(path)
     text = read_text(path)
     if "\0" in text:

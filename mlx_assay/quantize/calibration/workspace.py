@@ -57,7 +57,7 @@ def kept_tensors(folder: Path) -> dict[str, LazyTensor]:
         return np.array(np.load(path, mmap_mode="r").reshape(-1)[start:stop])
 
     tensors = {}
-    for path in folder.glob("*.npy"):
+    for path in folder.glob("[!.]*.npy"):
         array = np.load(path, mmap_mode="r")
         tensors[path.stem] = LazyTensor(array.shape, array.dtype, partial(read, path))
     return tensors

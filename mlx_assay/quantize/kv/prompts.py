@@ -15,6 +15,7 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import notice, progress
+from mlx_assay.macos import wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
@@ -49,6 +50,7 @@ class Saved:
     bytes: int
 
 
+@wired()
 def save_prompt(
     folder: str | Path,
     text: str,

@@ -27,7 +27,7 @@ def model_types() -> list[str]:
 
 def module_names() -> set[str]:
     """Every file in `mlx_lm.models`, shared layers included."""
-    return {file.stem for file in _folder().glob("models/*.py")}
+    return {file.stem for file in _folder().glob("models/[!.]*.py")}
 
 
 def require_definition(config: dict[str, Any]) -> None:
@@ -89,5 +89,5 @@ def _constants() -> dict[str, Any]:
 
 @cache
 def _definitions() -> frozenset[str]:
-    files = (_folder() / "models").glob("*.py")
+    files = (_folder() / "models").glob("[!.]*.py")
     return frozenset(file.stem for file in files if b"\nclass Model(" in file.read_bytes())

@@ -23,7 +23,7 @@ from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.arrays import to_numpy
 from mlx_assay.checkpoint.config import text_section
 from mlx_assay.checkpoint.text import check_format
-from mlx_assay.disk import written_whole
+from mlx_assay.disk import is_within, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
@@ -128,7 +128,11 @@ def read_file(path: Path) -> PromptFile:
     for index, cache in enumerate(caches):
         with _faults_named(path, index):
             caches[index] = tidy(cache)
-            require(is_finite(caches[index]), "it holds NaN or infinity")
+        # The arrays are first computed here, and a device's error is no fault of the file.
+        if not is_finite(caches[index]):
+            raise InputError(
+                f"{path} is damaged at layer {index}: it holds NaN or infinity. Save the prompt again."
+            )
     if is_older:
         layout = "swift" if is_swift(layers) else "mlx-lm-0.31"
     else:
@@ -188,21 +192,18 @@ def _metadata(path: Path) -> dict[str, str]:
 
 @contextmanager
 def _faults_named(path: Path, layer: int | None = None) -> Iterator[None]:
+    """Our checks and the parsers raise ValueError. Any other error may as well be a bug, and says so."""
+    place = "" if layer is None else f" at layer {layer}"
     try:
         yield
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RuntimeError,
-        OverflowError,
-        InputError,
-    ) as error:
-        place = "" if layer is None else f" at layer {layer}"
-        cause = str(error) if isinstance(error, ValueError | InputError) else "an entry is missing or wrong"
-        cause = cause.partition("\n")[0].rstrip(".")
+    except (ValueError, InputError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
         raise InputError(f"{path} is damaged{place}: {cause}. Save the prompt again.") from error
+    except (TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
+        raise InputError(
+            f"Cannot read {path}{place} ({type(error).__name__}). Save the prompt again. If that does not "
+            "help, this is a bug in mlx-assay: report the traceback that `mlx-assay --debug` gives."
+        ) from error
 
 
 def _checked_origin(path: Path, text: str | None, caches: list[Any]) -> CacheOrigin | None:
@@ -226,8 +227,8 @@ def model_name(given: str | Path) -> str:
         return str(given)
     path, here = path.resolve(), Path.cwd()
     # From above the home folder, the way down would spell the user's name.
-    if path.is_relative_to(here) and here not in Path.home().resolve().parents:
-        return str(path.relative_to(here))
+    if is_within(path, here) and not is_within(Path.home().resolve().parent, here):
+        return str(Path(*path.parts[len(here.parts) :]))
     notice(f"Note: the file names its model {path.name}, so mlx_lm.generate must run in {path.parent}.")
     return path.name
 

@@ -17,6 +17,7 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.disk import user_path, write_whole, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
+from mlx_assay.macos import awake, wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.quantize.kv import Setting, make_cache
@@ -46,6 +47,8 @@ _CONTEXT_BINS = 8
 _FLOATS = Setting((FLOAT_BITS,), (FLOAT_BITS,))
 
 
+@awake()
+@wired()
 def profile(
     folder: str | Path,
     *,
