@@ -1,26 +1,24 @@
 """Check our merge of an adapter against PEFT's own forward pass. One block is in memory at a time."""
 
 import tempfile
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import peft
 import torch
 
 from mlx_assay.adapters.mlx_layout import MERGE_INSTEAD
 from mlx_assay.adapters.peft_layout import write_peft
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, with_adapter
-from mlx_assay.checkpoint.lora.files import PEFT_WEIGHTS
+from mlx_assay.checkpoint.lora import Adapter, with_adapter
 from mlx_assay.checkpoint.source import Source
-from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job
-from mlx_assay.convert.sources import float_source, merged_adapters
+from mlx_assay.convert.sources import fitted_adapter, float_source, merged_adapters
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import logger, notice
+from mlx_assay.models.repairs import unrepaired
+from mlx_assay.reference.merges import link_for_peft, load_peft
 from mlx_assay.reference.model import open_reference
 
 _PROBE = "The ferry leaves at 7:45, unless fog closes the harbour.\ndef area(r):\n    return 3.14 * r ** 2"
@@ -48,13 +46,16 @@ def check_merge(job: Job, files: Source) -> float | None:
                     "Merge the adapter in PEFT, and convert the result."
                 )
             errors.append(error)
-        base = with_adapter(base, adapter, _FLOAT32)
+        base = with_adapter(base, fitted_adapter(adapter, base), _FLOAT32)
     return max(errors, default=None)
 
 
 def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code: bool) -> float | None:
     """The largest difference between float32 logits, or None if PEFT cannot load the adapter."""
-    merged = with_adapter(base, adapter, _FLOAT32)
+    merged = with_adapter(base, fitted_adapter(adapter, base), _FLOAT32)
+    # PEFT knows the model only as it was before any repair.
+    base = unrepaired(base)
+    adapter = fitted_adapter(adapter, base)
     ids = torch.tensor([load_tokenizer(merged.folder(), trust_remote_code=trust_remote_code).encode(_PROBE)])
     # Whole tensors are put in place first, since each block is read from the checkpoint as it runs.
     unmerged = open_reference(
@@ -63,10 +64,7 @@ def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code
     with tempfile.TemporaryDirectory(prefix="mlx-assay-adapter-") as scratch:
         try:
             _save_for_peft(adapter, unmerged.model, Path(scratch))
-            with warnings.catch_warnings(action="ignore"):
-                adapted = peft.PeftModel.from_pretrained(unmerged.model, scratch, low_cpu_mem_usage=True)
-            # This raises if PEFT left one of its own tensors unfilled.
-            adapted.to(unmerged.device, torch.float32).eval()
+            load_peft(unmerged, scratch)
         except (InputError, ValueError, TypeError, RuntimeError) as error:
             logger.debug("The traceback:", exc_info=True)
             reason = str(error).partition("\n")[0].removesuffix(MERGE_INSTEAD).strip()
@@ -79,10 +77,7 @@ def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code
 
 
 def _save_for_peft(adapter: Adapter, model: torch.nn.Module, folder: Path) -> None:
-    if adapter.layout != "peft":
+    if adapter.layout == "peft":
+        link_for_peft(adapter, folder)
+    else:
         write_peft(adapter, model, "", folder)
-        return
-    # Given a `megatron_config`, PEFT imports whichever module the config names.
-    config = read_json(adapter.source.path(ADAPTER_CONFIG)) | {"megatron_config": None}
-    write_json(folder / ADAPTER_CONFIG, config)
-    (folder / PEFT_WEIGHTS).symlink_to(adapter.source.path(PEFT_WEIGHTS))

@@ -16,9 +16,11 @@ from transformers.models.auto import modeling_auto
 
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.tensor import BFLOAT16
+from mlx_assay.devices.torch_gpu import trusted_device
 from mlx_assay.errors import InputError, UntrustedCode
 from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
+from mlx_assay.models.repairs import unrepaired
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
 from mlx_assay.upstream.transformers.classes import parsed_config, unlisted_causal_model
@@ -75,14 +77,6 @@ def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch
     )
 
 
-def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        # TF32 keeps 10 bits of a product, which is more error than the faults that we look for.
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        return torch.device("cuda")
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
 class Reference:
     """A PyTorch model that holds one block's weights at a time.
 
@@ -97,7 +91,7 @@ class Reference:
         device: torch.device | None = None,
     ) -> None:
         self.model = model
-        self.device = device or best_device()
+        self.device = device or trusted_device(max(map(torch.numel, model.parameters()), default=0))
         self._tensors = tensors
         # Looked up now, since a caller may wrap a module, as PEFT does.
         self._modules = dict(model.named_modules(remove_duplicate=False))
@@ -137,8 +131,25 @@ class Reference:
             module.register_forward_pre_hook(self._before_call)
         streamed = {name for names in self._owned.values() for name in names}
         stored_buffers = [name for name, _ in model.named_buffers() if name in self._conversions]
-        self._load([*(name for name in parameters if name not in streamed), *stored_buffers])
+        self._kept = [name for name in parameters if name not in streamed]
+        self._load([*self._kept, *stored_buffers])
         model.to(self.device)
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return list(self._shapes)
+
+    def parameter(self, name: str) -> torch.nn.Parameter:
+        """By the name that it had before anything wrapped its module. It is NaN unless its part is loaded."""
+        path, _, attribute = name.rpartition(".")
+        return getattr(self._modules[path], attribute)
+
+    def each_part(self) -> Iterator[list[str]]:
+        """Load the parts in turn, and give the names of the parameters that each brings."""
+        yield self._kept
+        for module, part in self._parts.items():
+            with self.loaded(module):
+                yield self._owned[part]
 
     @contextmanager
     def loaded(self, module: torch.nn.Module) -> Iterator[None]:
@@ -230,6 +241,7 @@ def open_reference(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
 ) -> Reference:
     """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
+    checkpoint = unrepaired(checkpoint)
     try:
         family = family_for(checkpoint.config)
         build, role = family.reference, family.role

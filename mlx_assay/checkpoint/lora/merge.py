@@ -65,7 +65,7 @@ def with_adapter(
     changed = frozenset(
         name for name, tensor in tensors.items() if tensor is not checkpoint.tensors.get(name)
     )
-    source = AdaptedSource(checkpoint.source, adapter.source, changed)
+    source = AdaptedSource(checkpoint, adapter, changed)
     return replace(checkpoint, source=source, config=config, tensors=tensors)
 
 
@@ -155,7 +155,9 @@ def _merge_into(
 class AdaptedSource:
     """The base's files, with the adapter's tokenizer if it was saved with one."""
 
-    def __init__(self, base: Source, adapter: Source, changed: frozenset[str]) -> None:
+    def __init__(self, before: Checkpoint, merged: Adapter, changed: frozenset[str]) -> None:
+        self.base, self.adapter = before, merged
+        base, adapter = before.source, merged.source
         self.changed: frozenset[str] = changed | base.changed if isinstance(base, AdaptedSource) else changed
         """The tensors that differ from those in the files."""
         self.id, self.revision = base.id, base.revision

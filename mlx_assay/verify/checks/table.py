@@ -8,10 +8,12 @@ from mlx_assay.errors import InputError, unexpected
 from mlx_assay.log import logger
 from mlx_assay.verify.checks import (
     behaviour,
+    config,
     coverage,
     function,
     kv,
     loss,
+    reference,
     runtimes,
     settings,
     structure,
@@ -35,13 +37,15 @@ class Check(NamedTuple):
 
 # The first fault becomes the verdict, so a cause comes before what follows from it.
 CHECKS = (
+    Check("reference", reference.check, "nothing"),
     Check("structure", structure.check, "nothing"),
     Check("function", function.check, "fit"),
     Check("weights", weights.check, "run"),
-    Check("runtimes", runtimes.check, "no fault"),
-    Check("behaviour", behaviour.check, "no fault"),
-    Check("tokenizer", tokenizer.check, "fit"),
     Check("settings", settings.check, "fit"),
+    Check("tokenizer", tokenizer.check, "fit"),
+    Check("config", config.check, "no fault"),
+    Check("behaviour", behaviour.check, "no fault"),
+    Check("runtimes", runtimes.check, "no fault"),
     Check("loss", loss.check, "no fault"),
     Check("kv", kv.check, "no fault"),
     Check("coverage", coverage.check, "nothing"),
