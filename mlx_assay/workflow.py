@@ -24,10 +24,11 @@ from mlx_assay.convert.api import Conversion, plan_job, prepared
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import RECIPE, RECORD, Record, read_record, recipe_of
+from mlx_assay.convert.sources import require_context
 from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import is_metadata, is_within, remove_tree, rename_durably, sync, user_path, write_whole
 from mlx_assay.distributed.ranks import this_rank
-from mlx_assay.errors import CheckFailed, InputError
+from mlx_assay.errors import CheckFailed, ContextNeeded, InputError
 from mlx_assay.log import logger, notice
 
 if TYPE_CHECKING:
@@ -89,6 +90,7 @@ def make_folder(
 ) -> MadeFolder | None:
     """Make the folder `output`. In a launch on several machines, every rank but the first returns None.
 
+    Options that leave LongRoPE's set open raise ContextNeeded, before any weight is fetched.
     A merge that differs from PEFT raises CheckFailed, and nothing is written. A folder that fails `verify`
     raises nothing: it stays with its report, and is not published. `on_report` is called before profiling
     and publishing, so the caller has the report even if one of those fails.
@@ -100,6 +102,7 @@ def make_folder(
 
     folder, peft_error = user_path(output), None
     with prepared(source, revision, spec.options, stream=stream) as (files, ranks):
+        require_context(files, spec.options)
         job = plan_job(files, None, spec.options)
         if ranks.leads:
             if spec.verifies and isinstance(job.checkpoint.source, AdaptedSource):
@@ -138,14 +141,19 @@ def _writable_repos(destination: Destination, repos: Sequence[str]) -> list[str]
 
 
 def _verified(folder: Path, spec: FolderSpec, stream: bool) -> "Report":
+    from mlx_assay.runtimes.process import start_early
+
+    start_early("mlx-lm", spec.options.trust_remote_code)
     from mlx_assay.verify import read_report, verify
     from mlx_assay.verify.api import checked_settings
+    from mlx_assay.verify.report.schema import FORMAT
 
     if spec.variant is not None:
         settings = checked_settings(**_DEFAULT_GATES | dict(spec.gates))
         with suppress(InputError):
             report = read_report(folder)
-            if report and report.settings == settings and not report.changed_files(folder):
+            is_current = report and report.format == FORMAT and report.settings == settings
+            if report and is_current and not report.changed_files(folder):
                 notice(f"The report of {folder} is up to date")
                 return report
     try:
@@ -272,6 +280,13 @@ def make_set(
         raise InputError("A recipe runs on one machine. To share the work, launch `mlx-assay convert`.")
     # Every variant comes from this one commit, even if the branch moves meanwhile.
     files = open_source(source, revision)
+    for name in chosen:
+        try:
+            require_context(files, variants[name].options)
+        except ContextNeeded:
+            raise
+        except InputError:
+            logger.debug("This comes again when the variant is made:", exc_info=True)
     model = SourceName.of(files.id, None).id.rpartition("/")[2]
     destinations = _destinations(destination, model, chosen) if destination else {}
     folders = {name: user_path(output) / f"{model}-{name}" for name in variants}

@@ -9,6 +9,7 @@ from mlx_assay.units import format_bytes
 
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
+    from mlx_assay.verify.report.schema import RuntimeVerdict
 
 EXAMPLES = """\b
 Examples:
@@ -20,7 +21,7 @@ Examples:
 
 def probe_flags(command: Any) -> Any:
     for option in (
-        click.option("--trust-remote-code", is_flag=True, help="Run the source's own Python code."),
+        click.option("--trust-remote-code", is_flag=True, help="Run the checkpoints' own Python code."),
         click.option("--image", metavar="FILE", help="For a vision model, in place of a generated picture."),
         click.option("--text", metavar="FILE", help="Measure the loss on this text, not the built-in one."),
         click.option("--revision", metavar="R", help="The source's branch, tag or commit."),
@@ -34,7 +35,10 @@ def probe_flags(command: Any) -> Any:
 @click.argument("folder", metavar="DIR")
 @probe_flags
 @click.option(
-    "--max-kl", type=float, metavar="X", help="The highest KL that passes, in nats.  [default: 0.75]"
+    "--max-kl",
+    type=float,
+    metavar="X",
+    help="The highest KL that passes, in nats.  [default: 0.75, or 0.03 for floats]",
 )
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
 @click.option("--long", is_flag=True, help="Test prompts past the sliding window and RoPE limit.")
@@ -51,6 +55,11 @@ def command(folder: str, parallel: str, as_json: bool, **flags: Any) -> None:
     """Compare any MLX folder or Hub repo with its PyTorch source, and find where it departs."""
     from mlx_assay.distributed.parts import split_parts
     from mlx_assay.distributed.ranks import this_rank
+    from mlx_assay.runtimes.process import start_early
+
+    if this_rank().leads:
+        # Its imports then overlap PyTorch's. Nearly every folder is for mlx-lm.
+        start_early("mlx-lm", flags["trust_remote_code"])
     from mlx_assay.verify import verify
 
     if this_rank().size > 1 or split_parts(folder):
@@ -85,6 +94,10 @@ def print_report(report: "Report") -> None:
             ", ".join(f"{part.name} {part.kl:.3g}" for part in loss.by_kind),
         ]
         rows["Quantization" if report.quantization else "Rounding"] = f"\n{'':14}".join(lines)
+    if as_run := report.as_run:
+        rows["As run"] = f"{report.grade}: KL {as_run.kl:.3g}, top-1 {as_run.top1:.1%}"
+    if report.runtimes:
+        rows["Runtimes"] = ", ".join(_runtime(*item) for item in report.runtimes.items())
     if report.experts_changed:
         rows["Experts"] = f"{report.experts_changed:.1%} of routings choose other experts"
     if report.kv:
@@ -92,10 +105,15 @@ def print_report(report: "Report") -> None:
     for name, text in rows.items():
         print_text(f"{name:14}{text}")
     for check in report.checks:
-        is_verdict = report.first_divergence and check.detail == report.first_divergence.cause
-        if check.status != "passed" and not is_verdict:
+        if check.status != "passed" and check.detail not in report.verdict:
             print_text(f"{check.status.title():14}{check.detail}")
     print_text(f"{_status(report.passed).title()}: {report.verdict}")
+
+
+def _runtime(name: str, verdict: "RuntimeVerdict") -> str:
+    if verdict.status == "skipped":
+        return f"{name} not run"
+    return f"{name} not run, and would fail" if name == "swift" else f"{name} {verdict.status}"
 
 
 def _status(passed: bool) -> str:

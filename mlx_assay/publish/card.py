@@ -221,6 +221,9 @@ def write_card(facts: CardFacts, own: Card) -> str:
         runtime, differences = family.runtime, list(map(str, family.deviations(config)))
     except InputError:
         runtime, differences = "mlx-lm", []
+    task, runtimes = _TASKS.get(runtime or ""), report.runtimes if report else {}
+    # The snippet is for a runtime that passed. If none did, it stays with the one that people would take.
+    runtime = next((name for name, verdict in runtimes.items() if verdict.is_right), runtime)
     section = _TEMPLATES.get_template("card.md.jinja").render(
         repo=Markdown(facts.repo),
         origin=facts.origin,
@@ -237,7 +240,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
     )
     title = f"# {as_text(facts.repo.rpartition('/')[2])}"
     markdown = _with_section(own.markdown.strip() or title, f"{_START}\n\n{section.strip()}\n\n{_END}")
-    return str(Card(_metadata(facts, own.metadata, _TASKS.get(runtime or "")), markdown))
+    return str(Card(_metadata(facts, own.metadata, task), markdown))
 
 
 def _with_section(markdown: str, section: str) -> str:

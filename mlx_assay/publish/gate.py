@@ -5,9 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from mlx_assay.checkpoint.locate import open_source
-from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.source import FolderSource
-from mlx_assay.checkpoint.text import read_json
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
@@ -16,19 +14,26 @@ from mlx_assay.verify import verify
 from mlx_assay.verify.api import write_report
 from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.consistency import contradiction
-from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, file_hashes, read_report
-
-# A layer's relative error, or a KL. Float32 noise stays below this, and rounded weights exceed it.
-_NO_DIFFERENCE = 5e-5
+from mlx_assay.verify.report.schema import (
+    FORMAT,
+    Report,
+    SourceName,
+    VerifySettings,
+    file_hashes,
+    read_report,
+)
 
 
 def passing_report(folder: Path, source: str | Path | None) -> Report:
-    """The folder's report, made anew if it is absent, stale or about another source."""
+    """The folder's report, made anew if it is absent, stale, of an earlier format or about another source."""
     report = read_report(folder)
     if report is None or (changed := report.changed_files(folder)):
         notice(f"{changed[0]} changed after {folder} was verified" if report else f"{folder} has no report")
         _refuse_changed_weights(folder, report)
         report = _verified_anew(folder, source, report.settings if report else VerifySettings())
+    elif report.format < FORMAT and (source is None or _is_against(report, source)):
+        notice(f"The report of {folder} is from before stock runtimes were run")
+        report = _verified_anew(folder, source, report.settings)
     elif doubt := _doubt_of_source(report, folder, source):
         notice(f"The report of {folder} {doubt}")
         # A slip in --source must not cost the folder its report.
@@ -56,7 +61,7 @@ def current_report(folder: Path, hashes: dict[str, str], source: str | Path | No
     report = read_report(folder)
     if report is None or report.files != hashes or _doubt_of_source(report, folder, source):
         return None
-    return None if report.passed and _flaw(report) else report
+    return None if report.passed and (report.format < FORMAT or _flaw(report)) else report
 
 
 def _flaw(report: Report) -> str | None:
@@ -71,8 +76,6 @@ def _flaw(report: Report) -> str | None:
 def _doubt_of_source(report: Report, folder: Path, source: str | Path | None) -> str | None:
     if source is not None and not _is_against(report, source):
         return f"is not known to be against {source}"
-    if report.passed and report.source_is_copy is None and _may_be_against_a_copy(report, folder):
-        return "may compare it with a copy of itself"
     return None
 
 
@@ -86,20 +89,6 @@ def _is_against(report: Report, source: str | Path) -> bool:
     if named.revision:
         return (named.id.lower(), named.revision) == (origin.id.lower(), origin.revision)
     return report.source_stamp == source_stamp(given.id)
-
-
-def _may_be_against_a_copy(report: Report, folder: Path) -> bool:
-    """Guess for a report that lacks `source_is_copy`. Finding no difference at all is suspect."""
-    errors = [report.loss.kl if report.loss else 0, *(layer.alone or 0 for layer in report.layers)]
-    if max(errors) > _NO_DIFFERENCE:
-        return False
-    if record := read_record(folder):
-        was_rounded = any(record.options.get(key) for key in ("bits", "bpw", "max_size", "rules", "preset"))
-        was_edited = any(report.files.get(name, digest) != digest for name, digest in record.files.items())
-        is_recorded = SourceName.of(record.source, record.revision) == report.source
-        return was_rounded or not is_recorded or (was_edited and report.source.id == report.name)
-    is_quantized = "quantization" in read_json(folder / CONFIG)
-    return is_quantized or report.source.id == report.name
 
 
 def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
@@ -121,8 +110,12 @@ def _verified_anew(
     if given := earlier.text or earlier.image:
         raise InputError(f"{folder} was verified on {given.name}. Run `mlx-assay verify` with it again.")
     try:
-        return verify(folder, source=source, output=output, **earlier.model_dump())
+        max_kl = earlier.max_kl if earlier.has_own_limit else None
+        return verify(
+            folder, source=source, output=output, max_kl=max_kl, kv_bits=earlier.kv_bits, long=earlier.long
+        )
     except InputError as error:
         raise InputError(
-            f"{error}\nTo give other flags, run `mlx-assay verify` before publishing."
+            f"{error}\nTo give other flags, run `mlx-assay verify` before publishing. "
+            "--override-gate publishes it with a card that says it is not verified."
         ) from error

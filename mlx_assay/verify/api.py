@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
@@ -16,13 +16,22 @@ from mlx_assay.macos import awake
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.reference.cache import reference_cache
+from mlx_assay.runtimes.process import start_early
 from mlx_assay.verify.assembly import assemble_report
 from mlx_assay.verify.checks.table import CHECKS, Check, run_checks
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.pair import ModelPair, named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.identity import source_stamp
-from mlx_assay.verify.report.schema import DEFAULT_MAX_KL, PAGE, REPORT, Report, VerifySettings, given_file
+from mlx_assay.verify.report.schema import (
+    DEFAULT_MAX_KL,
+    PAGE,
+    REPORT,
+    Report,
+    VerifySettings,
+    given_file,
+    read_report,
+)
 from mlx_assay.verify.verdict import verdict
 
 
@@ -48,7 +57,7 @@ def verify(
     """Compare an MLX folder or Hub repo with its PyTorch source, and write `parity.json` and `parity.html`.
 
     The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
-    A check that could not run raises `CheckCouldNotRun`, and leaves no report.
+    A check that could not run raises `CheckCouldNotRun`, and writes no report.
     """
     settings = checked_settings(max_kl, kv_bits, text, image, long)
     options = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
@@ -63,27 +72,36 @@ def verify_into(destination: Path, context: Context, checks: Sequence[Check]) ->
     try:
         report = examine(context, checks)
     except CheckCouldNotRun:
-        # An earlier report would be taken for this run's result.
-        for name in (REPORT, PAGE):
-            (destination / name).unlink(missing_ok=True)
+        # An earlier report of these very files still holds, and `publish` needs its limits.
+        if not _is_about(destination, context.files):
+            for name in (REPORT, PAGE):
+                (destination / name).unlink(missing_ok=True)
         raise
     write_report(report, destination)
     return report
+
+
+def _is_about(destination: Path, files: dict[str, str]) -> bool:
+    with suppress(InputError):
+        return (report := read_report(destination)) is not None and report.files == files
+    return False
 
 
 def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
     """Run the checks, and return the report without writing it."""
     if context.settings.kv_bits is not None and not context.pair.predicts_tokens:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")
+    if runtime := context.pair.source.family.runtime:
+        start_early(runtime, context.options.trust_remote_code)
     stamp = source_stamp(context.pair.source.checkpoint.source.id)
-    with ThreadPoolExecutor(1) as pool, _quiet_transformers():
+    with closing(context), ThreadPoolExecutor(1) as pool, _quiet_transformers():
         hashing = pool.submit(lambda: context.files)
         findings = run_checks(context, checks)
         hashing.result()
-    result = verdict(findings)
-    if result.status == "error":
-        raise CheckCouldNotRun(result.text)
-    return assemble_report(context, findings, result, stamp)
+        result = verdict(findings)
+        if result.status == "error":
+            raise CheckCouldNotRun(result.text)
+        return assemble_report(context, findings, result, stamp)
 
 
 @contextmanager
@@ -108,7 +126,12 @@ def checked_settings(
         check_width(kv_bits)
     limit = DEFAULT_MAX_KL if max_kl is None else max_kl
     return VerifySettings(
-        max_kl=limit, kv_bits=kv_bits, text=given_file(text), image=given_file(image), long=long
+        max_kl=limit,
+        max_kl_given=max_kl is not None,
+        kv_bits=kv_bits,
+        text=given_file(text),
+        image=given_file(image),
+        long=long,
     )
 
 

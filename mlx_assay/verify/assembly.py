@@ -4,22 +4,27 @@ import math
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Literal
 
 import mlx.core as mx
 
 from mlx_assay import __version__
 from mlx_assay.convert.record import SENSITIVITY
+from mlx_assay.runtimes import swift
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.finding import Finding, module_of
 from mlx_assay.verify.harness.pair import ModelPair
 from mlx_assay.verify.harness.parameters import Parameter
 from mlx_assay.verify.report.schema import (
+    AsRun,
     ConversionResult,
     Divergence,
     ModuleWidth,
     Report,
+    RuntimeVerdict,
     SourceName,
     StoredFinding,
+    grade_of,
 )
 from mlx_assay.verify.verdict import KV, LOSS, Verdict
 from mlx_assay.verify.weights.audit import Match, is_calibrated
@@ -44,6 +49,10 @@ def assemble_report(
         files=context.files,
         bytes=sum(folder.source.files[name] for name in set(folder.shard_of.values())),
         settings=context.settings,
+        task=_task(context.pair),
+        grade="poor",
+        runtimes=_runtimes(context, findings, result),
+        advice=context.advice,
         conversion=ConversionResult(passed=result.fault is None, max_abs_error=None),
         warnings=[finding.cause for finding in listed if finding.status == "warning"],
         checks=[_stored(finding) for finding in listed],
@@ -60,6 +69,49 @@ def assemble_report(
     return report
 
 
+def _task(pair: ModelPair) -> Literal["text", "vision", "clip"]:
+    if not pair.predicts_tokens:
+        return "clip"
+    return "vision" if pair.source.family.image_inputs and not pair.is_text_only else "text"
+
+
+def _runtimes(context: Context, findings: Sequence[Finding], result: Verdict) -> dict[str, RuntimeVerdict]:
+    """Only the runtime that a downloader would take is run. A loss past the limit fails it, and ours too."""
+    pair, task = context.pair, _task(context.pair)
+    name = {"text": "mlx-lm", "vision": "mlx-vlm"}.get(task)
+    stock = next((finding for finding in findings if finding.check == "runtimes"), None)
+    lost = next((each for each in findings if each.kind == LOSS and each.status == "failed"), None)
+    if result.fault:
+        ours = theirs = RuntimeVerdict(status="failed", detail="The folder is not the source's model.")
+    else:
+        assert stock
+        name = context.stock.runtime if context.stock else None
+        ours = RuntimeVerdict(status="passed", detail="Its float32 logits equal PyTorch's.")
+        if long := next(
+            (each for each in findings if each.check == "function" and each.status == "warning"), None
+        ):
+            ours = RuntimeVerdict(status="failed", detail=long.cause)
+        theirs = RuntimeVerdict(status=_stored(stock).status, detail=stock.cause)
+        if lost and theirs.is_right:
+            theirs = RuntimeVerdict(status="failed", detail=f"Its KL of {lost.figure:.3g} is past the limit.")
+        if lost and (context.stock_is_faithful or (context.loss and not context.loss.passed)):
+            ours = RuntimeVerdict(status="failed", detail="The folder loses more than the limit.")
+    unused = f"Not run: {name} runs this folder." if name else "It has no definition of this family."
+    verdicts = dict.fromkeys(("mlx-lm", "mlx-vlm"), RuntimeVerdict(status="skipped", detail=unused))
+    return verdicts | ({name: theirs} if name else {}) | {"swift": _swift(pair, result), "mlx-assay": ours}
+
+
+def _swift(pair: ModelPair, result: Verdict) -> RuntimeVerdict:
+    config = pair.folder.config
+    if result.fault:
+        return RuntimeVerdict(status="failed", detail="Not run. The folder is not the source's model.")
+    if not swift.has_family(config, takes_images=_task(pair) != "text"):
+        return RuntimeVerdict(status="skipped", detail="Not run. It has no definition of this family.")
+    if found := list(swift.obstacles(config, pair.folder.source.files)):
+        return RuntimeVerdict(status="failed", detail=f"Not run. By its source, it {'; it '.join(found)}.")
+    return RuntimeVerdict(status="skipped", detail="Not run. It has the family, and its loader's files.")
+
+
 def _stored(finding: Finding) -> StoredFinding:
     assert finding.status != "error", "a run with an error has no report"
     return StoredFinding(name=finding.place, status=finding.status, detail=finding.cause)
@@ -70,14 +122,23 @@ def _add_figures(report: Report, context: Context, findings: Sequence[Finding]) 
     gaps = measured.twin_gaps
     if any(finding.check == "weights" and finding.status == "failed" for finding in findings):
         report.conversion.weights, gaps = "wrong", measured.folder_gaps
-    elif context.worst_match == Match.CHANGED or is_calibrated(parameters, context.matches):
+    elif context.worst_match == Match.CHANGED or is_calibrated(context.pair, parameters, context.matches):
         report.conversion.weights = "calibrated"
     else:
         report.conversion.weights = "exact" if measured.is_exact else "rounded"
     error = max(gap.absolute for gap in gaps.values())
     report.conversion.max_abs_error = error if math.isfinite(error) else None
 
-    if any(parameter.width for parameter in parameters.values()):
+    report.kl_limit = context.max_kl
+    if as_run := context.as_run:
+        report.as_run = AsRun(kl=as_run.kl, top1=as_run.top1)
+    if graded := as_run or (None if context.stock else context.loss):
+        report.grade = grade_of(graded.kl)
+    elif not context.stock and report.conversion.passed:
+        # A vector with a relative error of e has a cosine of 1 - e²/2, which stands in for a tower's KL.
+        moved = max((each.figure or 0 for each in findings if each.place == "embeddings"), default=0)
+        report.grade = grade_of(moved**2 / 2)
+    if context.is_quantized:
         report.quantization = context.loss
     else:
         report.rounding = context.loss

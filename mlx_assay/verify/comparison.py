@@ -20,7 +20,7 @@ from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.pair import named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.identity import source_stamp
-from mlx_assay.verify.report.schema import Report, SourceName, VerifySettings, read_report
+from mlx_assay.verify.report.schema import FORMAT, NOISE_KL, Report, SourceName, VerifySettings, read_report
 
 
 class ComparedFolder(BaseModel):
@@ -126,7 +126,11 @@ def _own_report(folder: Checkpoint, source: Source, settings: VerifySettings) ->
     if report.source.revision is None and report.source_stamp != source_stamp(source.id):
         return None
     same = (report.settings.text, report.settings.image) == (settings.text, settings.image)
-    is_current = report.versions.get("mlx-assay") == __version__ and not report.changed_files(path)
+    is_current = (
+        report.format == FORMAT
+        and report.versions.get("mlx-assay") == __version__
+        and not report.changed_files(path)
+    )
     return report.model_copy(update={"name": path.name}) if same and is_current else None
 
 
@@ -140,6 +144,9 @@ def _row(name: str, report: Report) -> ComparedFolder:
     )
     if loss := report.loss:
         row.kl, row.kl_interval, row.top1, row.ppl = loss.kl, loss.kl_interval, loss.top1, loss.ppl
+    elif report.as_run and report.as_run.kl > NOISE_KL:
+        row.kl, row.top1 = report.as_run.kl, report.as_run.top1
+        row.kl_interval = (row.kl, row.kl)
     elif report.conversion.passed and report.conversion.weights == "exact":
         row.kl, row.kl_interval, row.top1 = 0.0, (0.0, 0.0), 1.0
     return row
@@ -150,11 +157,14 @@ def _pair(reports: dict[str, Report], closer: str, further: str) -> Difference |
     near, far = reports[closer].loss, reports[further].loss
     if far is None or len(far.blocks) < 2:
         return None
-    blocks = near.blocks if near else [(tokens, 0.0) for tokens, _ in far.blocks]
+    # A folder that holds the source's very weights has no runs of text, only the mean that its dtype loses.
+    exact = reports[closer].as_run
+    mean = near.kl if near else exact.kl if exact else 0.0
+    blocks = near.blocks if near else [(tokens, mean) for tokens, _ in far.blocks]
     if [tokens for tokens, _ in blocks] != [tokens for tokens, _ in far.blocks]:
         return None
     low, high = interval([(tokens, b - a) for (tokens, a), (_, b) in zip(blocks, far.blocks, strict=True)])
-    difference = far.kl - (near.kl if near else 0)
+    difference = far.kl - mean
     return Difference(
         closer=closer, further=further, difference=difference, interval=(low, high), real=low > 0
     )

@@ -1,21 +1,27 @@
 """What the checks share. Each part is computed when a check first asks for it, and only once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.models.family import Deviation
+from mlx_assay.models.registry import family_for
 from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
 from mlx_assay.reference.cache import ReferenceCache
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.verify.files.changes import FileChanges, file_changes
 from mlx_assay.verify.finding import Finding
 from mlx_assay.verify.harness.definition import DefinitionError
 from mlx_assay.verify.harness.expected import Expected
 from mlx_assay.verify.harness.measurements import Measurements
 from mlx_assay.verify.harness.pair import ModelPair
-from mlx_assay.verify.harness.parameters import Parameter
+from mlx_assay.verify.harness.parameters import Parameter, model_dtype
 from mlx_assay.verify.harness.probes import (
     ProbeOptions,
     ProbeSet,
@@ -24,8 +30,10 @@ from mlx_assay.verify.harness.probes import (
     run_reference,
 )
 from mlx_assay.verify.harness.scores import summarize
+from mlx_assay.verify.harness.stock import StockRun, stock_runtime
+from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, gap_apart_from_ties
 from mlx_assay.verify.identity import is_copy
-from mlx_assay.verify.report.schema import Loss, VerifySettings, file_hashes
+from mlx_assay.verify.report.schema import FLOAT_MAX_KL, Advice, Loss, VerifySettings, file_hashes
 from mlx_assay.verify.weights.audit import Match, audit
 from mlx_assay.verify.weights.fit import fit_parameters
 
@@ -36,6 +44,13 @@ class Context:
     cache: ReferenceCache
     options: ProbeOptions
     settings: VerifySettings
+    advice: list[Advice] = field(default_factory=list)
+    """What a check has tested and found to pass, best first."""
+    _stock: StockRun | None = None
+
+    def close(self) -> None:
+        if self._stock:
+            self._stock.close()
 
     # These need no forward pass.
 
@@ -43,6 +58,11 @@ class Context:
     def files(self) -> dict[str, str]:
         """The sha256 of each file that affects the model."""
         return file_hashes(self.pair.folder.source)
+
+    @cached_property
+    def changes(self) -> FileChanges:
+        """The companion files whose bytes are not the source's."""
+        return file_changes(self.pair.folder, self.pair.source.checkpoint)
 
     @cached_property
     def source_is_copy(self) -> bool:
@@ -61,6 +81,27 @@ class Context:
     def parameters(self) -> dict[str, Parameter]:
         assert not isinstance(self.fit, Finding), "this check needs tensors that fit the model"
         return self.fit
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return model_dtype(self.parameters)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(parameter.width for parameter in self.parameters.values())
+
+    @cached_property
+    def deviations(self) -> list[Deviation]:
+        """The known ways in which the stock runtime departs, within the context that the folder declares."""
+        config = self.pair.folder.config
+        known = family_for(config).deviations(config)
+        return [found for found in known if found.from_tokens < context_length(config)]
+
+    @property
+    def max_kl(self) -> float:
+        """The limit of the loss. By default, floats may lose far less than quantized weights."""
+        is_lossy = self.is_quantized or any(found.chosen for found in self.deviations)
+        return self.settings.max_kl if is_lossy or self.settings.has_own_limit else FLOAT_MAX_KL
 
     def read(self, name: str) -> mx.array:
         """The folder's value of a parameter, decoded to float32."""
@@ -103,9 +144,17 @@ class Context:
     @cached_property
     def run(self) -> Measurements | DefinitionError:
         """The figures of the folder's model on every probe, or what that model raised."""
-        measurements = Measurements(
-            self.pair, self.probes, self.reference, self.decode, self.worst_match == Match.EXACT
+        if runtime := stock_runtime(self.pair):
+            self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
+            self._stock.open()
+        is_exact, compared = (
+            self.worst_match == Match.EXACT,
+            self._stock.compared if self._stock else self.probes.brief,
         )
+        measurements = Measurements(self.pair, self.probes, self.reference, self.decode, is_exact, compared)
+        # Only now, since PyTorch takes the most memory and every core.
+        if self._stock:
+            self._stock.start()
         try:
             measurements.run(self.read)
         except DefinitionError as error:
@@ -123,10 +172,43 @@ class Context:
         return self.run
 
     @cached_property
+    def stock(self) -> StockRun | None:
+        """What the stock runtime made of the folder. None if no stock runtime has its family."""
+        if self.runs and self._stock:
+            self._stock.finish(self.reference)
+        return self._stock
+
+    @cached_property
+    def stock_gaps(self) -> dict[Probe, Gap]:
+        """Between the stock runtime and our model, both in float32 with the folder's weights."""
+        if not self.stock or self.stock.problem:
+            return {}
+        ours, theirs = self.measurements.outputs, self.stock.wide
+        if self.measurements.is_mixture:
+            return {probe: gap_apart_from_ties(probe, theirs[probe], ours[probe]["logits"]) for probe in ours}
+        return {probe: gap(probe, {"logits": theirs[probe]}, ours[probe]) for probe in ours}
+
+    @property
+    def stock_is_faithful(self) -> bool:
+        """Whether the stock runtime runs the folder's model, so that all its loss comes from rounding."""
+        gaps = self.stock_gaps.values()
+        return bool(gaps) and all(found.excess <= RECURRENT_SLACK for found in gaps)
+
+    @cached_property
+    def as_run(self) -> Loss | None:
+        """The stock runtime's loss in the folder's dtype. None if it gave no finite logits."""
+        return summarize(list(self.stock.scores.values()), self.max_kl) if self.stock else None
+
+    @cached_property
     def loss(self) -> Loss | None:
-        """None for an exact folder, and for one whose logits are not finite."""
+        """The loss of rounding. None for an exact folder, and for one whose logits are not finite."""
+        if self.measurements.is_exact:
+            return None
+        if self.stock_is_faithful:
+            return self.as_run
+        self.measurements.score_windows(self.read)
         scores, probes = self.measurements.scores, (*self.probes.windows, *self.probes.exact)
-        return summarize([scores[probe] for probe in probes if probe in scores], self.settings.max_kl)
+        return summarize([scores[probe] for probe in probes if probe in scores], self.max_kl)
 
     @cached_property
     def kv_loss(self) -> KVLoss | None:

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from mlx_assay.verify.finding import Finding
 
 # A failure of one of these kinds is about running the right model. Any other kind means a wrong conversion.
-RANKS, LOSS, KV = "ranks", "loss", "kv"
-_AFTER_CONVERSION = (RANKS, LOSS, KV)
+RUNTIME, RANKS, LOSS, KV = "runtime", "ranks", "loss", "kv"
+_AFTER_CONVERSION = (RUNTIME, RANKS, LOSS, KV)
 
 
 class Verdict(NamedTuple):
@@ -19,7 +19,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(findings: Sequence[Finding]) -> Verdict:
-    """An error outranks a wrong conversion, which outranks the ranks, the loss and the KV cache's loss."""
+    """An error outranks a wrong conversion, which outranks the runtime, the ranks and the losses."""
     if errors := [finding for finding in findings if finding.status == "error"]:
         causes = " ".join(f"The {error.check} check could not run. {error.cause}" for error in errors)
         return Verdict("error", causes)
@@ -35,7 +35,8 @@ def verdict(findings: Sequence[Finding]) -> Verdict:
     ranks = f" {passed[RANKS].cause}" if RANKS in passed else ""
     if failures:
         first = min(failures, key=lambda finding: _AFTER_CONVERSION.index(finding.kind))
-        return Verdict("failed", first.cause + ranks)
+        lead = "The conversion is right, but no stock runtime is. " if first.kind == RUNTIME else ""
+        return Verdict("failed", lead + first.cause + ranks)
     loss = passed.get(LOSS)
     within = f", and its KL of {loss.figure:.3g} is within the limit of {loss.limit:g}" if loss else ""
     return Verdict("passed", f"It computes the source's function{within}.{ranks}")

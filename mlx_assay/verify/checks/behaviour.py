@@ -1,6 +1,6 @@
 """Does the folder agree with itself when it is called as a runtime calls it?
 
-That is with a KV cache, in a padded batch, and with activations in the folder's own dtype.
+That is with a KV cache, and in a padded batch.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,11 +11,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_assay.checkpoint.arrays import mlx_dtype
 from mlx_assay.checkpoint.config import text_section
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger, progress
-from mlx_assay.metrics import mean_kl
 from mlx_assay.models.registry import own_families
 from mlx_assay.quantize.kv import make_cache
 from mlx_assay.tasks.lengths import limits, rope_scaling
@@ -24,17 +22,13 @@ from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.raised import blame_folder
 from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
 from mlx_assay.verify.harness.definition import DefinitionError
-from mlx_assay.verify.harness.parameters import model_dtype
-from mlx_assay.verify.harness.streamed import Call, StreamedModel, first_array, tapped
-from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, gap
+from mlx_assay.verify.harness.streamed import Call, StreamedModel, tapped
+from mlx_assay.verify.harness.tolerance import MIXTURE_SLACK, RECURRENT_SLACK, gap
 from mlx_assay.verify.harness.watch import is_mixture
 
 Experiment = Callable[[StreamedModel], Finding]
 
 _DECODED_TOKENS, _PADDING = 24, 5
-# An earlier token may change experts on a tie, which moves the last one a little.
-_MIXTURE_SLACK = 100
-_NOTABLE_KL = 0.05
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -61,7 +55,7 @@ def _experiments(context: Context) -> Iterator[Experiment]:
     if not context.pair.predicts_tokens:
         return
     config, probes = context.pair.source.config, context.probes
-    # Our own definitions must take a padded batch and any dtype. A stock one need not.
+    # Our own definitions must take a padded batch. A stock one need not.
     is_stock = context.pair.folder.config["model_type"] not in own_families()
     # With bidirectional attention, feeding a prompt in pieces rightly changes its logits.
     if text_section(config).get("use_bidirectional_attention") is not True:
@@ -74,9 +68,6 @@ def _experiments(context: Context) -> Iterator[Experiment]:
         # Dynamic NTK scaling gives cached keys other angles than prefill does, in transformers too.
         if crossed and "dynamic" not in rope_scaling(config).values():
             yield partial(_cached_decoding, longest, min(crossed) - 1)
-    if (dtype := model_dtype(context.parameters)) != np.float32:
-        wide = context.measurements.outputs[probes.first]["logits"]
-        yield partial(_in_own_dtype, probes.first, dtype, wide, is_stock)
 
 
 def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> Finding:
@@ -116,44 +107,6 @@ def _padded_batch(probe: Probe, is_stock: bool, runner: StreamedModel) -> Findin
     return Finding("passed", place, f"A padded row equals it alone within {error:.1g}.", figure=error)
 
 
-def _in_own_dtype(
-    probe: Probe, dtype: np.dtype, wide: np.ndarray, is_stock: bool, runner: StreamedModel
-) -> Finding:
-    """Compare activations in `dtype` with the float32 logits `wide`. Sums stay in float32, as on a GPU."""
-    place, narrow, outputs = f"{dtype.name} activations", mlx_dtype(dtype), []
-
-    def narrowing(call: Call) -> Any:
-        output = call.run()
-        if (
-            isinstance(output, mx.array)
-            and output.dtype == mx.float32
-            and "weight" in runner.modules[call.path]
-        ):
-            output = output.astype(narrow)
-        if dtype == np.float16 and (result := first_array(output)) is not None:
-            outputs.append((call.path, mx.isfinite(result).all().item()))
-        return output
-
-    try:
-        logits = runner.forward(probe, narrowing)["logits"]
-    except DefinitionError:
-        if not is_stock:
-            raise
-        logger.debug("Mixing %s with float32 raised:", dtype.name, exc_info=True)
-        return Finding("skipped", place, f"This definition could not be run in {dtype.name}.")
-    with np.errstate(over="ignore"):
-        logits = logits.astype(dtype).astype(np.float32)
-    if np.isfinite(logits).all():
-        kl = mean_kl(wide, logits)
-        cause = f"Running in {dtype.name} adds a KL of {kl:.2g} to running in float32."
-        return Finding("warning" if kl > _NOTABLE_KL else "passed", place, cause, figure=kl)
-    module = next((path for path, finite in outputs if not finite), "lm_head")
-    if dtype == np.float16:
-        cause = "A float16 overflow: activations pass 65,504 here. Use --dtype bfloat16."
-        return failed(module, "overflow", cause)
-    return failed(module, "nan", f"The logits hold NaN in {dtype.name}. Use --dtype float32.")
-
-
 def _small_cache(runner: StreamedModel, padding: list[int] | None = None) -> list[Any]:
     """Caches grow by 256 tokens at a time, which in a deep model outweighs a layer."""
     cache = make_cache(runner.model, None, padding)
@@ -172,4 +125,4 @@ def _last_logits(runner: StreamedModel, ids: np.ndarray) -> tuple[np.ndarray, fl
         return call.run()
 
     logits = runner.forward(Probe.of("last", ids, keep=1), noting)["logits"]
-    return logits, _MIXTURE_SLACK if any(mixtures) else RECURRENT_SLACK
+    return logits, MIXTURE_SLACK if any(mixtures) else RECURRENT_SLACK

@@ -1,43 +1,88 @@
-"""Does rounding the weights lose no more than --max-kl?"""
+"""Does the folder, as the stock runtime runs it, lose no more than --max-kl?"""
 
 from collections.abc import Iterator
 
-from mlx_assay.metrics import token_errors
+from mlx_assay.metrics import mean_kl, token_errors
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.verify.context import Context
-from mlx_assay.verify.finding import Finding, failed
+from mlx_assay.verify.diagnose.dtypes import as_advice, first_overflow, passing_dtypes
+from mlx_assay.verify.finding import Finding, Status, failed
 from mlx_assay.verify.harness.streamed import Outputs
 from mlx_assay.verify.report.schema import Loss
 from mlx_assay.verify.verdict import LOSS
 
 # Two vectors with this relative error have a cosine of 0.99.
 _NOTABLE_ERROR = 0.14
+_NOTABLE_KL = 0.05
 
 
 def check(context: Context) -> Iterator[Finding]:
     measured = context.measurements
-    if measured.is_exact:
-        return
     for probe, outputs in measured.outputs.items():
-        if "logits" not in outputs:
+        if "logits" not in outputs and not measured.is_exact:
             yield _embeddings(outputs, context.reference.outputs[probe])
-    if context.loss:
-        is_quantized = any(parameter.width for parameter in context.parameters.values())
-        yield _against_limit(context.loss, context.settings.max_kl, is_quantized=is_quantized)
+    added = _added_by_dtype(context)
+    if added is not None:
+        cause = f"Running in {context.dtype.name} adds a KL of {added:.2g} to running in float32."
+        status: Status = "warning" if added > _NOTABLE_KL else "passed"
+        yield Finding(status, f"{context.dtype.name} activations", cause, figure=added)
+    if context.stock and context.stock.scores and not context.as_run:
+        yield _not_finite(context)
+    elif losses := [loss for loss in (context.as_run, context.loss) if loss]:
+        loss = next((loss for loss in losses if not loss.passed), losses[0])
+        passed = Finding("passed", "loss", f"The KL is {loss.kl:.3g}.", LOSS, loss.kl, context.max_kl)
+        yield passed if loss.passed else _too_much(context, loss, added or 0)
     elif measured.scores:
         yield failed("lm_head", "nan", "The logits hold NaN or infinity on part of the text.")
 
 
-def _against_limit(loss: Loss, limit: float, *, is_quantized: bool) -> Finding:
-    if loss.passed:
-        return Finding("passed", "loss", f"The KL is {loss.kl:.3g}.", LOSS, loss.kl, limit)
+def _added_by_dtype(context: Context) -> float | None:
+    """The KL between the stock runtime's runs of the first probe in float32 and in the folder's dtype."""
+    stock = context.stock
+    if not stock or stock.narrow is None or not context.as_run or context.dtype.name == "float32":
+        return None
+    return mean_kl(stock.wide[context.probes.first], stock.narrow)
+
+
+def _too_much(context: Context, loss: Loss, added: float) -> Finding:
+    limit, dtype = context.max_kl, context.dtype.name
     where, kl = ("", loss.kl) if loss.kl > limit else (" on the image", loss.by_kind[-1].kl)
-    advice = "more bits, a smaller --group-size or --method calibrated" if is_quantized else "--dtype float32"
+    blames_dtype = dtype != "float32" and (not context.is_quantized or added > (kl - limit) / 4)
+    tested = _tested_dtypes(context) if blames_dtype and context.stock_is_faithful else ""
+    if tested:
+        what, advice = dtype, f"{tested} Or accept"
+    elif context.is_quantized:
+        what, advice = (
+            "quantization",
+            "Try more bits, a smaller --group-size or --method calibrated, or accept",
+        )
+    elif context.stock is None:
+        # The `function` check has just run the source's weights in float32.
+        what, advice = dtype, "Use --dtype float32, which passes, or accept"
+    else:
+        what, advice = f"{context.stock.runtime} in {dtype}", "Accept"
     cause = (
-        f"The conversion is right, but quantization loses too much: the KL{where} is {kl:.3g}, "
-        f"and the limit {limit:g}. Try {advice}, or accept the loss with a higher --max-kl."
+        f"The conversion is right, but {what} loses too much: the KL{where} is {kl:.3g}, "
+        f"and the limit {limit:g}. {advice} the loss with a higher --max-kl."
     )
     return Finding("failed", "loss", cause, LOSS, kl, limit)
+
+
+def _not_finite(context: Context) -> Finding:
+    dtype, module = context.dtype.name, first_overflow(context)
+    advice = _tested_dtypes(context) or "No other dtype passes."
+    if dtype == "float16":
+        return failed(module or "model", "overflow", f"A float16 overflow: activations pass 65,504. {advice}")
+    return failed(module or "lm_head", "nan", f"The logits hold NaN or infinity in {dtype}. {advice}")
+
+
+def _tested_dtypes(context: Context) -> str:
+    """A sentence that names the best dtype that passes, or nothing. The report's advice gets them all."""
+    passing = passing_dtypes(context)
+    context.advice += as_advice(context, passing)
+    return next(
+        (f"Use --dtype {new}, which passes with a KL of {kl:.2g}." for new, kl in passing.items()), ""
+    )
 
 
 def _embeddings(outputs: Outputs, wanted: Arrays) -> Finding:

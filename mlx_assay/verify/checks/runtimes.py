@@ -1,66 +1,157 @@
-"""Does the stock runtime, mlx-lm or mlx-vlm, compute the source's function on this folder too?
+"""Does the stock runtime open the folder, and compute the source's function over the declared context?
 
-A departure fails the folder only if the source's config would mend it. Otherwise it is a warning.
+The `function` check holds our model, with the source's weights, to PyTorch. Here the stock runtime is held
+to that model in float32, with the folder's weights in both. So no rounding can hide a departure.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from mlx_assay.checkpoint import Config
-from mlx_assay.errors import InputError
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.log import logger
-from mlx_assay.models.registry import family_for, own_families
+from mlx_assay.metrics import mean_kl
+from mlx_assay.models.family import Deviation
 from mlx_assay.models.text.stock import build_stock_model
+from mlx_assay.runtimes.process import WorkerFailed
+from mlx_assay.tasks.lengths import limits
+from mlx_assay.tasks.probes import Probe
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.config import config_cause, differing_keys
 from mlx_assay.verify.diagnose.departure import Departure
 from mlx_assay.verify.finding import Finding, failed
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition
 from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.stock import StockRun, sample_text
 from mlx_assay.verify.harness.streamed import Layout
-from mlx_assay.verify.harness.tolerance import gap
+from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, is_recurrent
+from mlx_assay.verify.report.schema import FLOAT_MAX_KL
+from mlx_assay.verify.verdict import RUNTIME
 
 _PLACE = "stock runtime"
-# mlx-vlm is run as users run it, with every weight in memory.
-_MOST_VLM_WEIGHTS = 500_000_000
+# Two resampling filters give pixels that differ by less than this, relatively. A wrong mean or crop does not.
+_PIXEL_ERROR = 0.1
 
 
 def check(context: Context) -> Iterator[Finding]:
-    config = context.pair.folder.config
-    family = family_for(config)
-    known = list(map(str, family.deviations(config)))
-    if keys := [key for key in ("model_file", "quantize_activations") if config.get(key)]:
-        known.append(f"mlx-lm obeys this config's {keys[0]}, which was not verified")
-    # For a stock family, the `function` check has already run mlx-lm's definition.
-    is_ours = config["model_type"] in own_families() and family.runtime == "mlx-lm"
-    if is_ours and (known or any(differing_keys(config, context.pair.source.config))):
-        yield _measure_mlx_lm(context, known)
-    elif known:
-        yield _warning(known, _measure_mlx_vlm(context) if family.runtime == "mlx-vlm" else "")
+    if (stock := context.stock) is None:
+        yield Finding("skipped", _PLACE, "No stock runtime has this family.")
+    elif isinstance(stock.problem, WorkerFailed):
+        cause = f"{stock.runtime} did not run ({stock.problem}). `mlx-assay --debug` shows its output."
+        yield Finding("error", _PLACE, cause)
+    elif reasons := list(_departures(context, stock)):
+        yield _config_fault(context, stock) or failed(_PLACE, RUNTIME, " ".join(reasons))
+    else:
+        yield _agreement(context, stock)
 
 
-def _measure_mlx_lm(context: Context, known: list[str]) -> Finding:
-    pair, probes, wanted = context.pair, context.probes.exact, context.reference.outputs
+def _departures(context: Context, stock: StockRun) -> Iterator[str]:
+    """A sentence for each way in which the runtime is wrong."""
+    known = [found for found in context.deviations if found.tolerance is None and not found.chosen]
+    if stock.problem:
+        yield f"{stock.runtime} cannot {'run' if stock.opened else 'open'} this folder ({stock.problem})."
+    else:
+        assert stock.opened
+        if stock.opened.ids is not None:
+            wanted = context.tokenizer.encode(sample_text(), add_special_tokens=False, verbose=False)
+            if stock.opened.ids != wanted:
+                yield f"{stock.runtime}'s tokenizer gives other ids than the source's."
+        if wrong := _wrong_logits(context, stock):
+            probe = min(wrong, key=lambda probe: (probe.kind != "image", len(probe.ids)))
+            where = "on images" if probe.kind == "image" else f"on a prompt of {len(probe.ids):,} tokens"
+            error = wrong[probe].absolute
+            yield f"{stock.runtime} is wrong {where}: in float32, a logit departs by {error:.2g}."
+        if fault := _processor_fault(stock):
+            yield f"{stock.runtime} is wrong on images: its processor {fault}."
+    yield from (f"{found}." for found in known)
+
+
+def _wrong_logits(context: Context, stock: StockRun) -> dict[Probe, Gap]:
+    config, bounds = context.pair.folder.config, [found.tolerance or 0 for found in context.deviations]
+    allowed = max([RECURRENT_SLACK if is_recurrent(config) else 1, *bounds])
+    # The `function` check lets our model's departure on a long prompt through. The runtime shares it.
+    shared = {
+        probe: found
+        for probe, found in context.measurements.twin_gaps.items()
+        if found.excess > allowed and probe.kind == "long" and len(probe.ids) <= context_length(config)
+    }
+    is_chosen = any(found.chosen for found in context.deviations)
+    # Each of the two runs has its own rounding. LongRoPE's long set is right only past the original context.
+    return shared | {
+        probe: found
+        for probe, found in context.stock_gaps.items()
+        if found.excess > 2 * allowed and (not is_chosen or _is_past_rope(probe, config))
+    }
+
+
+def _is_past_rope(probe: Probe, config: Config) -> bool:
+    return all(limit.tokens < len(probe.ids) for limit in limits(config) if limit.name == "RoPE limit")
+
+
+def _processor_fault(stock: StockRun) -> str | None:
+    assert stock.opened
+    if not (image := stock.image) or not (own := stock.opened.image_inputs):
+        return None
+    if stock.own_image is None:
+        # The commonest id is the one that stands for the picture.
+        ours, theirs = (np.unique(ids, return_counts=True)[1].max() for ids in (own["input_ids"], image.ids))
+        if ours != theirs:
+            return f"makes {ours:,} tokens of the picture, and the source's {theirs:,}"
+    pixels, wanted = own.get("pixel_values"), image.inputs.get("pixel_values")
+    if pixels is not None and wanted is not None and pixels.squeeze().shape == wanted.squeeze().shape:
+        error = np.linalg.norm(pixels.ravel() - wanted.ravel()) / max(float(np.linalg.norm(wanted)), 1e-30)
+        if not error <= _PIXEL_ERROR:
+            return f"gives pixels that differ from the source's by {error:.0%}"
+    if stock.own_image and (kl := mean_kl(stock.wide[image], stock.wide[stock.own_image])) > FLOAT_MAX_KL:
+        return f"prepares the picture in another way, which adds a KL of {kl:.2g}"
+    return None
+
+
+def _agreement(context: Context, stock: StockRun) -> Finding:
+    assert stock.opened
+    notes = [_note(context, found) for found in context.deviations]
+    if stock.image and not stock.own_image:
+        notes.append(
+            f"{stock.runtime} words a prompt with a picture differently from the source's processor."
+        )
+    if stock.opened.ids is None:
+        notes.append(f"With no tokenizer, {stock.runtime} loads only the model.")
+    if notes:
+        return Finding("warning", _PLACE, " ".join(notes))
+    error = max(found.absolute for found in context.stock_gaps.values())
+    cause = f"{stock.runtime} opens the folder. Its float32 logits equal the checked ones within {error:.1g}."
+    return Finding("passed", _PLACE, cause, figure=error)
+
+
+def _note(context: Context, deviation: Deviation) -> str:
+    if deviation.chosen and context.as_run:
+        return f"{deviation}. On short prompts its KL is {context.as_run.kl:.3g}."
+    return f"{deviation}."
+
+
+def _config_fault(context: Context, stock: StockRun) -> Finding | None:
+    """The folder's own fault, if mlx-lm would be right with the source's config."""
+    pair, wanted = context.pair, context.reference.outputs
+    if stock.runtime != "mlx-lm" or not any(differing_keys(pair.folder.config, pair.source.config)):
+        return None
     if not _opens(pair, pair.folder.config):
         if cause := config_cause(pair, partial(_opens, pair)):
             rope = "The RoPE setting is wrong. " if cause.involves("rope") else ""
             return failed("config.json", "config", f"mlx-lm cannot open this folder. {rope}{cause}")
-        return _warning([*known, "mlx-lm cannot open this folder"], "")
-    twin = pair.twin(build=build_stock_model)
-    gaps = twin.run([partial(lambda p: gap(p, twin.forward(p), wanted[p]), probe) for probe in probes])
-    wrong = {probe: found for probe, found in zip(probes, gaps, strict=True) if not found.agrees}
-    for probe, found in wrong.items():
-        departure = Departure(pair, context.expected, probe, wanted[probe], found, build_stock_model)
-        if fault := departure.config_fault():
-            return replace(fault, cause=f"mlx-lm runs this folder wrongly. {fault.cause}")
-    error, tokens = max(found.absolute for found in gaps), max(len(probe.ids) for probe in probes)
-    measured = f" Its largest logit error on prompts of up to {tokens:,} tokens is {error:.2g}."
-    if known or wrong:
-        return replace(
-            _warning(known or ["mlx-lm departs from PyTorch on this model"], measured), figure=error
-        )
-    return Finding("passed", _PLACE, f"mlx-lm agrees with PyTorch too.{measured}", figure=error)
+        return None
+    try:
+        twin, probes = pair.twin(build=build_stock_model), context.probes.exact
+        gaps = twin.run([partial(lambda p: gap(p, twin.forward(p), wanted[p]), probe) for probe in probes])
+        for probe, found in zip(probes, gaps, strict=True):
+            departure = Departure(pair, context.expected, probe, wanted[probe], found, build_stock_model)
+            if not found.agrees and (fault := departure.config_fault()):
+                return replace(fault, cause=f"mlx-lm runs this folder wrongly. {fault.cause}")
+    except DefinitionError:
+        logger.debug("mlx-lm's definition raised:", exc_info=True)
+    return None
 
 
 def _opens(pair: ModelPair, config: Config) -> bool:
@@ -73,24 +164,3 @@ def _opens(pair: ModelPair, config: Config) -> bool:
         return False
     shapes = Layout(model, pair.role).shapes.items()
     return all((original := pair.original(name)) and original.shape == shape for name, shape in shapes)
-
-
-def _measure_mlx_vlm(context: Context) -> str:
-    from mlx_assay.models.vision.stock import stock_logits
-
-    ours = context.measurements.outputs
-    probe = next((probe for probe in ours if probe.kind == "image"), None)
-    if probe is None or context.pair.weight_count > _MOST_VLM_WEIGHTS:
-        return " This was not measured, since mlx-vlm would hold the whole model in float32."
-    folder = context.pair.folder.source.path("config.json").parent
-    try:
-        logits = stock_logits(folder, dict(probe.inputs))
-    except InputError as error:
-        logger.debug("mlx-vlm did not run:", exc_info=True)
-        return f" It could not be measured: {error}".replace(str(folder), folder.name)
-    found = gap(probe, {"logits": logits[0, -probe.keep :]}, ours[probe])
-    return "" if found.agrees else f" Its largest logit error on the image is {found.absolute:.2g}."
-
-
-def _warning(departures: list[str], measured: str) -> Finding:
-    return Finding("warning", _PLACE, " ".join(f"{departure}." for departure in departures) + measured)

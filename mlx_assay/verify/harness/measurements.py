@@ -28,12 +28,14 @@ class Measurements:
     decode: Decode
     is_exact: bool
     """Whether the folder holds the source's very weights. Such a folder is its own twin."""
+    compared: list[Probe]
+    """The probes whose outputs are kept: at least the first one and the image."""
     twin_gaps: dict[Probe, Gap] = field(default_factory=dict)
     folder_gaps: dict[Probe, Gap] = field(default_factory=dict)
     outputs: dict[Probe, Outputs] = field(default_factory=dict)
-    """The folder's outputs on the first probe and the image."""
+    """The folder's float32 outputs on the `compared` probes."""
     scores: dict[Probe, Scores] = field(default_factory=dict)
-    """For the windows and the image. An exact folder has none."""
+    """For the image and, after `score_windows`, the windows. An exact folder has none."""
     greedy: list[Greedy] = field(default_factory=list)
     _watches: dict[str, Watch] = field(default_factory=dict)
 
@@ -44,6 +46,17 @@ class Measurements:
         self._run_folder(read)
         if self.is_exact:
             self.twin_gaps, self._watches["conversion"] = self.folder_gaps, self._watches["accumulated"]
+
+    def score_windows(self, read: Read) -> None:
+        """Measure the loss in float32. This is needed only if the stock runtime cannot measure it."""
+        if not self.is_exact and self.probes.windows:
+            runner = self.pair.runner(read)
+            with progress("Measuring the loss", 1) as advance:
+                runner.run([partial(self._measure, runner, probe) for probe in self.probes.windows], advance)
+
+    @property
+    def is_mixture(self) -> bool:
+        return bool(self._watches["accumulated"].experts)
 
     def layers(self) -> list[LayerError]:
         def median(kind: str, path: str) -> float | None:
@@ -75,7 +88,7 @@ class Measurements:
         runner, first = self.pair.runner(read), self.probes.first
         trace = self.reference.outputs[first]
         self._watches["accumulated"] = Watch(runner.layout, trace)
-        probes = [*(self.probes.exact if self.is_exact else self.probes.brief), *self.probes.windows]
+        probes = [*self.probes.exact, *self.probes.windows] if self.is_exact else self.compared
         passes: list[Callable[[], object]] = [partial(self._measure, runner, probe) for probe in probes]
         if not self.is_exact:
             forced = self._watches["alone"] = Watch(runner.layout, trace, forced=True)
@@ -89,7 +102,7 @@ class Measurements:
         outputs = runner.forward(probe, self._watches["accumulated"] if is_first else Call.run)
         if self.is_exact or probe in self.probes.exact:
             self.folder_gaps[probe] = gap(probe, outputs, wanted)
-        if probe in self.probes.brief:
+        if probe in self.compared:
             self.outputs[probe] = outputs
         name = "logits" if "logits" in outputs else "logits_per_image"
         is_scored = not self.is_exact and (probe.kind == "image" or probe in self.probes.windows)

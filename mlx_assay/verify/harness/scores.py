@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_assay.metrics import CHUNK_ROWS, interval, log_softmax
 from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.report.schema import Loss, Slice, TokenChoice, WorstToken
+from mlx_assay.verify.report.schema import Loss, Slice, TokenChoice, WorstToken, is_within
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -92,7 +92,7 @@ def summarize(every: list[Scores], max_kl: float) -> Loss | None:
     bins, counts = np.unique(np.floor(3 * np.log10(kl.clip(max(kl.mean() / 1000, 1e-9)))), return_counts=True)
     images = [part.kl for part in by_kind if part.name == "image"]
     return Loss(
-        passed=max([float(kl.mean()), *images]) <= max_kl,
+        passed=is_within(max([float(kl.mean()), *images]), max_kl),
         tokens=len(kl),
         kl=float(kl.mean()),
         kl_interval=interval(blocks),

@@ -15,6 +15,7 @@ from mlx.utils import tree_flatten
 
 from mlx_assay.models.family import Role
 from mlx_assay.reference.turns import Turns
+from mlx_assay.runtimes.layers import block_lists
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition, in_our_code
@@ -79,7 +80,7 @@ class Layout:
     def __init__(self, model: nn.Module, role: Callable[[str], Role]) -> None:
         self.role = role
         self.shapes = {name: tuple(value.shape) for name, value in tree_flatten(model.parameters())}
-        stacks = dict(_stacks(model))
+        stacks = dict(block_lists(model))
         decoders = [path for path in stacks if role(path) not in ("tower", "projector")]
         decoder = max(decoders or stacks, key=lambda path: len(stacks[path]), default="")
         self.layers: list[str] = stacks.get(decoder, [])
@@ -231,16 +232,3 @@ def _slots(holder: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]
             yield f"{path}{key}", (holder, key)
         elif isinstance(value, dict | list):
             yield from _slots(value, f"{path}{key}.")
-
-
-def _stacks(module: nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
-    """The outermost lists of blocks, each with the paths of its blocks."""
-    for name, child in module.items():
-        if isinstance(child, nn.Module):
-            yield from _stacks(child, f"{path}{name}.")
-        elif isinstance(child, list) and child and all(_is_block(item) for item in child):
-            yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
-
-
-def _is_block(item: Any) -> bool:
-    return isinstance(item, nn.Module) and any(isinstance(value, nn.Module) for value in item.values())

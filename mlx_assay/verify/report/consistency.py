@@ -3,19 +3,25 @@
 import math
 
 from mlx_assay.verify.finding import Finding
-from mlx_assay.verify.report.schema import Loss, Report
+from mlx_assay.verify.report.schema import FLOAT_MAX_KL, Loss, Report, grade_of, is_within
 from mlx_assay.verify.verdict import LOSS, verdict
 
 
 def contradiction(report: Report) -> str | None:
     """The first thing in the report that speaks against a pass, or None."""
-    conversion, loss, kv, limit = report.conversion, report.loss, report.kv, report.settings.max_kl
+    conversion, loss, kv, limit = report.conversion, report.loss, report.kv, report.limit
     kls = [loss.kl, *(part.kl for part in loss.by_kind if part.name == "image")] if loss else []
-    kls += [kv.kl] if kv else []
+    as_run, stock, asked = report.as_run, report.stock_runtimes.values(), report.settings.max_kl
+    kls += [as_run.kl] if as_run else []
+    gated = as_run or loss
+    ours = report.runtimes.get("mlx-assay")
+    # With a warning, the runtime may have LongRoPE's long set, which is a loss that the user chose.
+    is_lossy = report.quantization or any(each.status == "warning" for each in stock)
+    highest = asked if is_lossy or report.settings.has_own_limit else FLOAT_MAX_KL
     # An image tower alone predicts nothing, and so has no loss at any width.
     needs_loss = conversion.weights != "exact" and bool(report.greedy)
     warned = {check.detail for check in report.checks if check.status == "warning"}
-    within_limit = [Finding("passed", "loss", "", LOSS, loss.kl, limit)] if loss else []
+    within_limit = [Finding("passed", "loss", "", LOSS, gated.kl, limit)] if gated else []
     found = {
         "its conversion failed": not conversion.passed or conversion.weights == "wrong",
         "it names a place where the model departs": report.first_divergence is not None,
@@ -23,7 +29,17 @@ def contradiction(report: Report) -> str | None:
         "it has no error of the logits": conversion.max_abs_error is None
         or not math.isfinite(conversion.max_abs_error),
         "its loss failed": any(not part.passed for part in (report.quantization, report.rounding) if part),
-        "a KL is outside its limit": not all(kl <= limit < math.inf for kl in kls),
+        "a KL is outside its limit": not all(is_within(kl, limit) for kl in kls)
+        or bool(kv and not kv.kl <= asked),
+        "its limit is not the one that was asked for": not limit <= highest < math.inf,
+        "no runtime that it names is right": not (
+            ours and ours.is_right and all(each.is_right for each in stock)
+        ),
+        "it lacks the run of a stock runtime": report.task != "clip" and not (stock and as_run),
+        "its grade is not that of its KL": not report.grade
+        or bool(gated and report.grade != grade_of(gated.kl)),
+        "it does not say whether its source is a copy": report.source_is_copy is None,
+        "it has no task": report.task is None,
         "it lacks the loss of its rounded weights": needs_loss and not loss,
         "its KL is not the mean of its parts": bool(loss and not _adds_up(loss)),
         "its KV cache is not the one that was asked for": report.settings.kv_bits != (kv and kv.bits),

@@ -3,7 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -18,8 +18,14 @@ from mlx_assay.quantize.kv.setting import PROFILE
 
 REPORT = "parity.json"
 PAGE = "parity.html"
-FORMAT = 1
+FORMAT = 2
 DEFAULT_MAX_KL = 0.75
+FLOAT_MAX_KL = 0.03
+"""The default for a folder with no quantized weight. Such a KL raises the perplexity by about 3%."""
+NOISE_KL = 1e-6
+"""float32's own rounding stays below this."""
+Grade = Literal["excellent", "good", "fair", "poor"]
+_GRADES: dict[Grade, float] = {"excellent": 0.01, "good": 0.1, "fair": 0.25}
 _HUB_CACHE_FOLDER = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
 
 
@@ -43,10 +49,16 @@ class GivenFile(BaseModel):
 
 class VerifySettings(BaseModel):
     max_kl: float = DEFAULT_MAX_KL
+    max_kl_given: bool = False
     kv_bits: int | None = None
     text: GivenFile | None = None
     image: GivenFile | None = None
     long: bool = False
+
+    @property
+    def has_own_limit(self) -> bool:
+        """Whether the user set `max_kl`. Format 1 shows that only by the value."""
+        return self.max_kl_given or self.max_kl != DEFAULT_MAX_KL
 
 
 class ConversionResult(BaseModel):
@@ -65,7 +77,7 @@ class Divergence(BaseModel):
 
 
 class StoredFinding(BaseModel):
-    """A finding as format 1 keeps it: its place as `name`, and its cause as `detail`."""
+    """A finding as a report keeps it: its place as `name`, and its cause as `detail`."""
 
     name: str
     status: Literal["passed", "failed", "warning", "skipped"]
@@ -147,6 +159,29 @@ class ModuleWidth(BaseModel):
     kl_at_4_bits: float | None = None
 
 
+class RuntimeVerdict(BaseModel):
+    status: Literal["passed", "failed", "warning", "skipped"]
+    detail: str
+
+    @property
+    def is_right(self) -> bool:
+        return self.status in ("passed", "warning")
+
+
+class AsRun(BaseModel):
+    """The stock runtime, in the folder's dtype, against the float32 source."""
+
+    kl: float
+    top1: float
+
+
+class Advice(BaseModel):
+    flags: list[str]
+    """`mlx-assay convert SOURCE *flags` makes this folder."""
+    kl: float
+    bytes: int
+
+
 class Report(BaseModel):
     format: int = FORMAT
     passed: bool
@@ -175,6 +210,30 @@ class Report(BaseModel):
     widths: list[ModuleWidth] = []
     versions: dict[str, str] = {}
 
+    # Format 1 has none of these.
+    task: Literal["text", "vision", "clip", "embedding", "reranking", "speech"] | None = None
+    grade: Grade | None = None
+    runtimes: dict[str, RuntimeVerdict] = {}
+    as_run: AsRun | None = None
+    kl_limit: float | None = None
+    """The limit that the loss was held to: `settings.max_kl`, or the default for floats."""
+    advice: list[Advice] = []
+    behaviour: dict[str, Any] | None = None
+
+    @property
+    def limit(self) -> float:
+        return self.settings.max_kl if self.kl_limit is None else self.kl_limit
+
+    @property
+    def stock_runtimes(self) -> dict[str, RuntimeVerdict]:
+        """Those that were run on the folder."""
+        others = ("mlx-assay", "swift")
+        return {
+            name: each
+            for name, each in self.runtimes.items()
+            if name not in others and each.status != "skipped"
+        }
+
     @property
     def loss(self) -> Loss | None:
         return self.quantization or self.rounding
@@ -183,6 +242,14 @@ class Report(BaseModel):
         """The files that affect the model and were changed, added or removed since this report."""
         now = file_hashes(FolderSource(folder))
         return sorted(name for name in now | self.files if now.get(name) != self.files.get(name))
+
+
+def grade_of(kl: float) -> Grade:
+    return next((grade for grade, most in _GRADES.items() if kl <= most), "poor")
+
+
+def is_within(kl: float, limit: float) -> bool:
+    return kl <= max(limit, NOISE_KL)
 
 
 def read_report(folder: str | Path) -> Report | None:

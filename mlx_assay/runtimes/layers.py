@@ -1,0 +1,160 @@
+"""Run a lazily loaded stock model with one layer's weights in memory."""
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import ml_dtypes
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from mlx_assay.reference.turns import Turns
+from mlx_assay.runtimes.messages import Inputs, Sweep
+
+# Embeddings of more bytes than this are worth a second load, which frees them while the layers run.
+_LARGE = 1 << 27
+# Each prompt is a greenlet, and so has its own: its tokens, and how many of the last ones get logits.
+_KEPT: ContextVar[tuple[int, int]] = ContextVar("kept")
+
+
+@dataclass
+class LoadedFolder:
+    """A folder as a stock runtime has opened it."""
+
+    first: nn.Module | None
+    load: Callable[[], nn.Module]
+    """Another model, with no weight read yet. An array that was read stays in memory until it is dropped."""
+    logits: Callable[[nn.Module, Inputs], mx.array]
+
+    def take_model(self) -> nn.Module:
+        model, self.first = self.first, None
+        return self.load() if model is None else model
+
+
+def block_lists(module: nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
+    """The outermost lists of blocks, each with the paths of its blocks."""
+    for name, child in module.items():
+        if isinstance(child, nn.Module):
+            yield from block_lists(child, f"{path}{name}.")
+        elif isinstance(child, list) and child and all(_is_block(item) for item in child):
+            yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
+
+
+def run_sweep(
+    folder: LoadedFolder,
+    sweep: Sweep,
+    answer: Callable[[int, np.ndarray], None],
+    ask: Callable[[str], np.ndarray | None],
+) -> None:
+    """Give each prompt's number and logits to `answer`. `ask` gives a weight in place of the folder's."""
+    model = folder.take_model()
+    _Layers(model, folder, sweep, ask).run(
+        [
+            partial(_forward, folder, model, *prompt, partial(answer, at))
+            for at, prompt in enumerate(sweep.prompts)
+        ]
+    )
+
+
+def _forward(
+    folder: LoadedFolder, model: nn.Module, inputs: Inputs, keep: int, answer: Callable[[np.ndarray], None]
+) -> None:
+    _KEPT.set((inputs["input_ids"].shape[1], keep))
+    logits = mx.contiguous(folder.logits(model, inputs)[0, -keep:])
+    mx.eval(logits)
+    mx.clear_cache()
+    is_bfloat = logits.dtype == mx.bfloat16
+    answer(np.asarray(logits.view(mx.uint16)).view(ml_dtypes.bfloat16) if is_bfloat else np.asarray(logits))
+
+
+class _Layers:
+    def __init__(
+        self, model: nn.Module, folder: LoadedFolder, sweep: Sweep, ask: Callable[[str], np.ndarray | None]
+    ) -> None:
+        self._model, self._folder, self._sweep, self._ask = model, folder, sweep, ask
+        self._unread = dict(tree_flatten(model.parameters()))
+        modules, lists = dict(model.named_modules()), [paths for _, paths in block_lists(model)]
+        language = {id(module) for module in getattr(model, "language_model", model).modules()}
+        # A tower runs before the decoder, which is the language model's longest list.
+        lists.sort(key=lambda paths: (id(modules[paths[0]]) in language, len(paths)))
+        blocks = [path for paths in lists for path in paths]
+        self._names = {
+            path: [f"{path}.{name}" for name, _ in tree_flatten(modules[path].parameters())]
+            for path in blocks
+        }
+        self._outside = list(self._unread.keys() - {name for names in self._names.values() for name in names})
+        self._drops_outside = not sweep.asks_for_weights and (
+            sum(self._unread[name].nbytes for name in self._outside) > _LARGE
+        )
+        self._decoder = lists[-1] if lists else []
+        self._turns = Turns(blocks, self._load, self._free)
+        self._assign(self._outside)
+        for path in blocks:
+            vars(modules[path])["_around"] = partial(self._call, path)
+            modules[path].__class__ = _wrapped(modules[path].__class__)
+
+    def run(self, passes: list[Callable[[], None]]) -> None:
+        self._turns.run(passes)
+        # The model refers to itself, and would keep its embeddings until the next collection.
+        self._blank(self._outside)
+
+    def _call(self, path: str, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # What is left unevaluated would keep the weights that it depends on in memory.
+        mx.eval(args, kwargs)
+        self._turns.need(path)
+        output = block(*args, **kwargs)
+        mx.eval(output)
+        tokens, keep = _KEPT.get()
+        is_last = [path] == self._decoder[-1:] and isinstance(output, mx.array)
+        # A long prompt's logits are huge, so the head sees only the positions that are wanted.
+        return output[:, -keep:] if is_last and keep and output.shape[:2] == (1, tokens) else output
+
+    def _load(self, path: str) -> None:
+        if self._drops_outside and path == self._decoder[0]:
+            self._assign(self._outside)
+        self._assign(self._names[path])
+
+    def _free(self, path: str) -> None:
+        self._blank(self._names[path])
+        mx.clear_cache()
+
+    def _assign(self, names: list[str]) -> None:
+        if not self._unread.keys() >= set(names):
+            self._unread = dict(tree_flatten(self._folder.load().parameters()))
+        for name in names:
+            holder, key = self._slot(name)
+            holder[key] = self._cast(name, self._unread.pop(name))
+
+    def _blank(self, names: list[str]) -> None:
+        """NaN takes no memory, and shows if a weight is read while its layer is not running."""
+        for holder, key in map(self._slot, names):
+            holder[key] = mx.broadcast_to(mx.array(np.nan).astype(holder[key].dtype), holder[key].shape)
+
+    def _cast(self, name: str, value: mx.array) -> mx.array:
+        if self._sweep.cast is None or value.dtype not in [getattr(mx, each) for each in self._sweep.cast[0]]:
+            return value
+        if self._sweep.asks_for_weights and (given := self._ask(name)) is not None:
+            value = mx.array(given)
+        return value.astype(getattr(mx, self._sweep.cast[1]))
+
+    def _slot(self, name: str) -> tuple[Any, Any]:
+        holder, (*path, last) = self._model, name.split(".")
+        for key in path:
+            holder = holder[int(key) if isinstance(holder, list) else key]
+        return holder, int(last) if isinstance(holder, list) else last
+
+
+@cache
+def _wrapped(base: Any) -> type:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._around(partial(base.__call__, self), *args, **kwargs)
+
+    return type(base.__name__, (base,), {"__call__": call})
+
+
+def _is_block(item: Any) -> bool:
+    return isinstance(item, nn.Module) and any(isinstance(value, nn.Module) for value in item.values())

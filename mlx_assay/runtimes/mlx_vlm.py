@@ -1,0 +1,39 @@
+"""Open a folder, and prepare a picture, as a user of mlx-vlm does. Only the worker imports this."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_vlm import apply_chat_template, load, utils
+
+from mlx_assay.runtimes.layers import LoadedFolder
+from mlx_assay.runtimes.messages import Inputs, Open, Opened
+from mlx_assay.upstream.mlx_vlm.models import prompt_logits
+
+
+def open_folder(request: Open, trusted: bool) -> tuple[LoadedFolder, Opened]:
+    def model_alone() -> nn.Module:
+        return utils.load_model(request.folder, lazy=True, trust_remote_code=trusted)
+
+    model, processor = load(str(request.folder), lazy=True, trust_remote_code=trusted)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    ids = None if request.text is None else tokenizer.encode(request.text, add_special_tokens=False)
+    inputs = None
+    if request.picture is not None:
+        prepared = utils.prepare_inputs(
+            processor,
+            images=[request.picture],
+            prompts=apply_chat_template(processor, model.config, request.question, num_images=1),
+            image_token_index=getattr(model.config, "image_token_index", None),
+            add_special_tokens=utils.should_add_special_tokens(model.config.model_type, processor),
+        )
+        inputs = {
+            name: np.array(value)
+            for name, value in prepared.items()
+            if name != "attention_mask" and value is not None
+        }
+    return LoadedFolder(model, model_alone, _logits), Opened(ids, inputs)
+
+
+def _logits(model: nn.Module, inputs: Inputs) -> mx.array:
+    seen = {name: value for name, value in inputs.items() if name != "input_ids"}
+    return prompt_logits(model, model.language_model, mx.array(inputs["input_ids"]), None, seen)

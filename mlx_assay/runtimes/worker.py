@@ -1,0 +1,92 @@
+"""The process in which a stock runtime opens and runs folders. `process.py` starts it."""
+
+import errno
+import gc
+import importlib
+import os
+import sys
+import threading
+import traceback
+from contextlib import nullcontext
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_assay.runtimes.layers import run_sweep
+from mlx_assay.runtimes.messages import CLOSE, CLOSED, DONE, READY, Logits, Open, Raised, Sweep, WeightWanted
+from mlx_assay.upstream.mlx.cpu_attention import quick_attention
+from mlx_assay.upstream.mlx.cpu_products import quick_products
+
+
+def main(runtime: str, descriptor: str, trusted: str = "") -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    connection = Connection(int(descriptor))
+    # Imports make no garbage, and looking for it takes a fifth of their time.
+    gc.disable()
+    if runtime == "mlx-lm" and not trusted:
+        # `pip install mlx-lm` brings no PyTorch, and transformers would spend seconds on importing it.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    if not trusted:
+        from mlx_assay.upstream.transformers.remote_code import forbid_remote_code
+
+        forbid_remote_code()
+    opener = importlib.import_module(f"mlx_assay.runtimes.{runtime.replace('-', '_')}").open_folder
+    gc.freeze()
+    gc.enable()
+    connection.send(READY)
+
+    folder = None
+    while True:
+        request = connection.recv()
+        try:
+            if isinstance(request, Open):
+                mx.set_default_device(getattr(mx, request.device))
+                folder, opened = opener(request, bool(trusted))
+                connection.send(opened)
+            elif request == CLOSE:
+                folder = None
+                gc.collect()
+                mx.clear_cache()
+                connection.send(CLOSED)
+            else:
+                _run(connection, folder, request)
+        # Some definitions exit when they miss a package.
+        except (Exception, SystemExit) as error:
+            connection.send(_described(error))
+
+
+def _run(connection: Connection, folder: Any, sweeps: list[Sweep]) -> None:
+    def answer(sweep: int, prompt: int, values: Any) -> None:
+        connection.send(Logits(sweep, prompt, values))
+
+    def ask(name: str) -> Any:
+        connection.send(WeightWanted(name))
+        return connection.recv()
+
+    with quick_products() if mx.default_device() == mx.cpu else nullcontext(), quick_attention():
+        for number, sweep in enumerate(sweeps):
+            run_sweep(folder, sweep, partial(answer, number), ask)
+    connection.send(DONE)
+
+
+def _described(error: BaseException) -> Raised:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals["__name__"]
+    is_ours = module == __name__ or module.startswith("mlx_assay.runtimes.")
+    is_machines = isinstance(error, MemoryError | ImportError | SystemExit) or (
+        isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
+    )
+    summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+    return Raised(summary, "".join(traceback.format_exception(error)), not (is_ours or is_machines))
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of stdin, which closes however it ends."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

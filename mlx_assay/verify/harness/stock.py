@@ -1,0 +1,174 @@
+"""Run the probes through the stock runtime, which opens the folder's files in a process of its own.
+
+This only measures. The checks judge the figures.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_assay.errors import InputError
+from mlx_assay.log import progress
+from mlx_assay.models.registry import family_for
+from mlx_assay.models.text.stock import build_stock_model
+from mlx_assay.runtimes.messages import DONE, Inputs, Logits, Open, Opened, Sweep, WeightWanted
+from mlx_assay.runtimes.process import RuntimeRaised, Worker, WorkerFailed, take_worker
+from mlx_assay.tasks.images import QUESTION
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.tasks.text import plain_texts
+from mlx_assay.upstream.mlx_vlm.definitions import is_installed
+from mlx_assay.verify.harness.pair import ModelPair
+from mlx_assay.verify.harness.probes import ProbeOptions, ProbeSet, ReferenceResults
+from mlx_assay.verify.harness.scores import Decode, Scores, score
+from mlx_assay.verify.report.schema import is_model_file
+
+_TO_FLOAT32 = (("bfloat16", "float16"), "float32")
+_SAMPLE_CHARACTERS = 300
+
+
+def stock_runtime(pair: ModelPair) -> str | None:
+    """The runtime that a downloader would open the folder with. None if no runtime has its family."""
+    return family_for(pair.folder.config).runtime if pair.predicts_tokens else None
+
+
+def sample_text() -> str:
+    return "".join(text[:_SAMPLE_CHARACTERS] for text in plain_texts().values())
+
+
+@dataclass
+class StockRun:
+    """`open`, `start` and `finish` are apart so that the runtime works while the other checks do."""
+
+    runtime: str
+    pair: ModelPair
+    probes: ProbeSet
+    options: ProbeOptions
+    decode: Decode
+
+    problem: RuntimeRaised | WorkerFailed | None = None
+    opened: Opened | None = None
+    """None if the runtime could not open the folder."""
+    scores: dict[Probe, Scores] = field(default_factory=dict)
+    """For the windows and the image, in the folder's dtype."""
+    narrow: np.ndarray | None = None
+    """The first probe's logits in the folder's dtype."""
+    wide: dict[Probe, np.ndarray] = field(default_factory=dict)
+    """Logits in float32, for `compared` and for `own_image`."""
+    own_image: Probe | None = None
+    """The image as the runtime's processor prepares it, if its tokens are the source's."""
+    _worker: Worker | None = None
+    _pending: list[list[Probe]] = field(default_factory=list)
+
+    @property
+    def compared(self) -> list[Probe]:
+        """The probes on which the runtime must equal the model that the `function` check ran.
+
+        Where that model is the runtime's own definition, only the loading is left to check.
+        """
+        is_stock = family_for(self.pair.folder.config).build is build_stock_model
+        return self.probes.brief if is_stock else self.probes.exact
+
+    @property
+    def image(self) -> Probe | None:
+        return next((probe for probe in self.probes.exact if probe.kind == "image"), None)
+
+    def open(self) -> None:
+        if self.runtime == "mlx-vlm" and not is_installed():
+            raise InputError("mlx-vlm runs this folder. Run `pip install '.[vision]'` in mlx-assay's folder.")
+        picture, source = None, self.pair.folder.source
+        if self.image:
+            from mlx_assay.models.vision.images import default_picture, open_image
+
+            picture = open_image(self.options.image) if self.options.image else default_picture()
+        # This downloads a Hub repo's files, and any shard that its index leaves out.
+        paths = {name: source.path(name) for name in source.files if is_model_file(name)}
+        text = sample_text() if self.pair.source.checkpoint.has_tokenizer else None
+        device = mx.default_device().type.name
+        self._worker = take_worker(self.runtime, self.options.trust_remote_code)
+        self._worker.send(Open(paths["config.json"].parent, device, text, picture, QUESTION))
+
+    def start(self) -> None:
+        assert self._worker
+        with self._noting_problem():
+            self.opened = opened = self._worker.receive()
+            if (
+                (image := self.image)
+                and opened.image_inputs
+                and _same_tokens(image.inputs, opened.image_inputs)
+            ):
+                self.own_image = Probe("image", opened.image_inputs, image.keep)
+            wide = [*self.compared, *([self.own_image] if self.own_image else [])]
+            self._pending = [[self.probes.first, *self._scored()], wide]
+            self._worker.send([self._sweep(self._pending[0]), self._sweep(wide)._replace(cast=_TO_FLOAT32)])
+
+    def finish(self, reference: ReferenceResults) -> None:
+        pending, self._pending = self._pending, []
+        if not pending:
+            return
+        with self._noting_problem(), progress(f"Running {self.runtime}", sum(map(len, pending))) as advance:
+            for sweep, prompt, logits in self._answers():
+                probe = pending[sweep][prompt]
+                if sweep:
+                    self.wide[probe] = logits
+                elif probe is self.probes.first:
+                    self.narrow = logits
+                else:
+                    self._score(probe, logits, reference, self.scores)
+                advance(1)
+
+    def trial(self, old: str, new: str, reference: ReferenceResults, *, from_source: bool) -> list[Scores]:
+        """The scores that the folder would get with the dtype `new` in place of `old`."""
+        assert self._worker
+        probes, scores = self._scored(), dict[Probe, Scores]()
+        self._worker.send([self._sweep(probes)._replace(cast=((old,), new), asks_for_weights=from_source)])
+        with progress(f"Trying {new}", len(probes)) as advance:
+            for _, prompt, logits in self._answers():
+                self._score(probes[prompt], logits, reference, scores)
+                advance(1)
+        return list(scores.values())
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.give_back()
+
+    def _scored(self) -> list[Probe]:
+        return [*self.probes.windows, *([self.own_image or self.image] if self.image else [])]
+
+    def _sweep(self, probes: list[Probe]) -> Sweep:
+        return Sweep([(probe.inputs, probe.keep) for probe in probes])
+
+    def _score(
+        self, probe: Probe, logits: np.ndarray, reference: ReferenceResults, scores: dict[Probe, Scores]
+    ) -> None:
+        probe = self.image if self.image and probe is self.own_image else probe
+        wanted = reference.outputs[probe]["logits"]
+        if logits.shape != wanted.shape:
+            raise RuntimeRaised(f"its logits have the shape {logits.shape}, and the source's {wanted.shape}")
+        scores[probe] = score(probe, wanted, logits, self.decode)
+
+    def _answers(self) -> Iterator[Logits]:
+        assert self._worker
+        while (message := self._worker.receive()) != DONE:
+            if isinstance(message, WeightWanted):
+                original = self.pair.original(message.name)
+                self._worker.send(original and original.floats())
+            else:
+                yield message._replace(values=message.values.astype(np.float32, copy=False))
+
+    @contextmanager
+    def _noting_problem(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeRaised, WorkerFailed) as error:
+            # A report holds no local path.
+            folder = self.pair.folder.source.path("config.json").parent
+            self.problem, self.scores = type(error)(str(error).replace(str(folder), folder.name)), {}
+
+
+def _same_tokens(ours: Inputs, theirs: Inputs) -> bool:
+    """Any negative id stands for an image's token."""
+    return np.array_equal(*(np.maximum(inputs["input_ids"], -1) for inputs in (ours, theirs)))
