@@ -18,7 +18,7 @@ _LIMITS = {
 
 CONTEXT_LIMIT = "context_limit"
 """The key under which a capped config gives the most tokens that it is right for."""
-_CONTEXT_KEYS = (CONTEXT_LIMIT, "max_position_embeddings", "n_positions", "max_seq_len")
+CONTEXT_KEYS = (CONTEXT_LIMIT, "max_position_embeddings", "n_positions", "max_seq_len")
 
 
 def text_section(config: Config) -> Config:
@@ -50,7 +50,7 @@ def check_sizes(config: Config) -> None:
 
 def context_length(config: Config) -> int:
     section = text_section(config)
-    return next((section[key] for key in _CONTEXT_KEYS if is_length(section.get(key))), 1 << 30)
+    return next((section[key] for key in CONTEXT_KEYS if is_length(section.get(key))), 1 << 30)
 
 
 def is_length(value: Any) -> TypeGuard[int]:

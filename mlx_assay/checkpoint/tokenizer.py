@@ -1,11 +1,22 @@
 """A checkpoint's tokenizer, chat template and stop ids."""
 
+import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.reader import CONFIG
-from mlx_assay.checkpoint.text import read_json
+from mlx_assay.checkpoint.templates import (
+    DEFAULT,
+    PROCESSOR_PLACES,
+    TOKENIZER_CONFIG,
+    in_use,
+    stored_templates,
+    turn_end,
+)
+from mlx_assay.checkpoint.text import MAX_TEXT_BYTES, read_json
 from mlx_assay.errors import InputError
 
 _STRINGS_TO_PARTS = (
@@ -16,6 +27,7 @@ _STRINGS_TO_PARTS = (
 )
 _WORDS = "a plain message"
 
+TOKENIZER = "tokenizer.json"
 GENERATION_CONFIG = "generation_config.json"
 EOS_KEY = "eos_token_id"
 
@@ -38,11 +50,9 @@ def adopt_processor_template(tokenizer: Any, folder: Path) -> None:
 
 
 def _sample_chat(tokenizer: Any) -> str:
-    from jinja2 import TemplateError
-
     try:
         return tokenizer.apply_chat_template([{"role": "user", "content": _WORDS}], tokenize=False)
-    except (TemplateError, TypeError):
+    except Exception:  # A template is a program, and may raise anything.
         return ""
 
 
@@ -71,42 +81,90 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
 
 
 def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:
-    """Every id that ends a reply. The config, the generation config and the tokenizer each name some."""
-    config = checkpoint.config
-    sections = [config, config.get("text_config") or {}, checkpoint.json("generation_config.json")]
-    named = [tokenizer.eos_token_id, *(section.get("eos_token_id") for section in sections)]
-    ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
-    # Phi's templates close a turn with <|end|>, which its vision checkpoints list nowhere.
-    if str(config.get("model_type")).startswith("phi"):
-        ids.add(tokenizer.get_added_vocab().get("<|end|>"))
-    return frozenset(token for token in ids if isinstance(token, int))
+    """Every id that ends a reply: those that a config or the tokenizer names, and the template's turn end."""
+    return frozenset(_all_stop_ids(checkpoint) + eos_ids({EOS_KEY: tokenizer.eos_token_id}))
 
 
 def with_stop_ids(config: Config, checkpoint: Checkpoint) -> Config:
-    """The config, with the generation config's stop ids added. Some runtimes read only the config."""
+    """The config, with every other stop id added. Some runtimes read only the config."""
     own = eos_ids(config)
-    every = list(
-        dict.fromkeys(own + eos_ids(config.get("text_config")) + eos_ids(checkpoint.json(GENERATION_CONFIG)))
-    )
+    every = list(dict.fromkeys(own + eos_ids(config.get("text_config")) + _all_stop_ids(checkpoint)))
     return config if every == own else config | {EOS_KEY: every if len(every) > 1 else every[0]}
 
 
 def hidden_stop_ids(checkpoint: Checkpoint) -> list[int]:
-    """The config's stop ids that mlx-lm would miss. It reads only the generation config and the tokenizer."""
-    named, config = eos_ids(checkpoint.json(GENERATION_CONFIG)), checkpoint.config
-    hidden = [token for token in eos_ids(config) or eos_ids(config.get("text_config")) if token not in named]
-    if not (named and hidden):
+    """The stop ids that the generation config must gain. For mlx-lm, its list hides the config's."""
+    named = eos_ids(checkpoint.json(GENERATION_CONFIG))
+    if not named or not (hidden := [token for token in _all_stop_ids(checkpoint) if token not in named]):
         return []
-    settings = checkpoint.json("tokenizer_config.json")
-    text = settings.get("eos_token")
-    text = text.get("content") if isinstance(text, dict) else text
-    added = checkpoint.json("tokenizer.json").get("added_tokens")
-    tokens = [token for token in added if isinstance(token, dict)] if isinstance(added, list) else []
+    eos = _special_tokens(checkpoint).get(_eos_token(checkpoint))
+    return [token for token in hidden if token != eos]
+
+
+def stop_id_notes(checkpoint: Checkpoint) -> list[str]:
+    ends = unlisted_turn_end(checkpoint)
     return [
-        token
-        for token in hidden
-        if not any((entry.get("id"), entry.get("content")) == (token, text) for entry in tokens)
+        f"The chat template ends a turn with {text[:40]!r}, which no file lists. "
+        f"It becomes the stop id {token}."
+        for text, token in ends.items()
+    ] + [
+        f"generation_config.json gains the stop id {token}, which config.json names."
+        for token in hidden_stop_ids(checkpoint)
+        if token not in ends.values()
     ]
+
+
+def unlisted_turn_end(checkpoint: Checkpoint) -> dict[str, int]:
+    """The token with which the template closes a reply, and its id, if no file makes it a stop."""
+    template = in_use(stored_templates(checkpoint), PROCESSOR_PLACES).get(DEFAULT)
+    if template is None or not isinstance(template.text, str):
+        return {}
+    special, listed = _special_tokens(checkpoint), listed_stop_ids(checkpoint)
+    stops = [_eos_token(checkpoint), *(text for text, token in special.items() if token in listed)]
+    end = turn_end(template.text, special, stops)
+    return {end: special[end]} if end else {}
+
+
+def listed_stop_ids(checkpoint: Checkpoint) -> list[int]:
+    config = checkpoint.config
+    sections = (config, config.get("text_config"), checkpoint.json(GENERATION_CONFIG))
+    return [token for section in sections for token in eos_ids(section)]
+
+
+def _all_stop_ids(checkpoint: Checkpoint) -> list[int]:
+    return list(dict.fromkeys([*listed_stop_ids(checkpoint), *unlisted_turn_end(checkpoint).values()]))
+
+
+def _eos_token(checkpoint: Checkpoint) -> str:
+    named = checkpoint.json(TOKENIZER_CONFIG).get("eos_token")
+    return str(named.get("content") if isinstance(named, dict) else named)
+
+
+def _special_tokens(checkpoint: Checkpoint) -> dict[str, int]:
+    listed = checkpoint.json(TOKENIZER_CONFIG).get("added_tokens_decoder")
+    if listed and isinstance(listed, dict):
+        entries = [(int(key), entry) for key, entry in listed.items() if re.fullmatch("[0-9]{1,9}", key)]
+    else:
+        entries = [(entry.get("id"), entry) for entry in _added_tokens(checkpoint) if isinstance(entry, dict)]
+    return {
+        str(entry["content"]): token
+        for token, entry in entries
+        if type(token) is int and isinstance(entry, dict) and entry.get("special") and entry.get("content")
+    }
+
+
+def _added_tokens(checkpoint: Checkpoint) -> list[Any]:
+    """They open tokenizer.json. Parsing the vocabulary too would double the time of a small conversion."""
+    if TOKENIZER not in checkpoint.source.files:
+        return []
+    with checkpoint.source.path(TOKENIZER).open(encoding="utf-8", errors="replace") as file:
+        head = ""
+        while len(head) < MAX_TEXT_BYTES and (more := file.read(max(3 * len(head), 1 << 16))):
+            head += more
+            if start := re.search(r'"added_tokens"\s*:\s*(?=\[)', head):
+                with suppress(ValueError, RecursionError):
+                    return json.JSONDecoder().raw_decode(head, start.end())[0]
+    return []
 
 
 def eos_ids(section: Any) -> list[int]:

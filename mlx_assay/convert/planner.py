@@ -11,14 +11,16 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
-from mlx_assay.checkpoint.tokenizer import hidden_stop_ids, with_stop_ids
+from mlx_assay.checkpoint.tokenizer import stop_id_notes, with_stop_ids
 from mlx_assay.convert.options import Options, preset_bits
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.write.encode import keeps_codes
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family
 from mlx_assay.models.mapping import MappedTensor
+from mlx_assay.models.repairs import CONTEXT
 from mlx_assay.quantize.width import AFFINE_GROUPS, Width
+from mlx_assay.transforms import Transform
 
 # A small error in a router changes which experts run. Towers and projectors are small and sensitive.
 _FLOAT_ROLES = ("router", "tower", "projector")
@@ -31,6 +33,7 @@ def make_plan(
     model: nn.Module,
     weights: Mapping[str, MappedTensor],
     options: Options,
+    transforms: tuple[Transform, ...],
     fixed: Mapping[str, PlannedTensor] | None = None,
 ) -> Plan:
     """Give each tensor a dtype and a width. Tensors in `fixed` keep the ones that they have there."""
@@ -74,12 +77,11 @@ def make_plan(
             *checkpoint.notes,
             *_notes(quantizable, wanted, widths),
             *_source_notes(checkpoint, weights, widths, options),
-            *(
-                f"generation_config.json gains the stop id {token}, which config.json names."
-                for token in hidden_stop_ids(checkpoint)
-            ),
+            *stop_id_notes(checkpoint),
+            *(transform.words for transform in transforms if transform.id != CONTEXT),
             *(f"Stock {difference}." for difference in family.deviations(config)),
         ),
+        transforms=transforms,
     )
     return with_quantization_config(plan, model)
 

@@ -25,12 +25,17 @@ def rope_scaling(config: Config) -> Config:
     return scaling if isinstance(scaling, dict) else {}
 
 
+def scales_rope(config: Config) -> bool:
+    scaling = rope_scaling(config)
+    return (scaling.get("type") or scaling.get("rope_type") or "default") != "default"
+
+
 def limits(config: Config) -> set[Limit]:
     section, scaling = text_section(config), rope_scaling(config)
     found = {"attention chunk": section.get("attention_chunk_size")}
     if section.get("use_sliding_window", True):
         found["sliding window"] = section.get("sliding_window")
-    if (scaling.get("type") or scaling.get("rope_type") or "default") != "default":
+    if scales_rope(config):
         key = "original_max_position_embeddings"
         found["RoPE limit"] = section.get(key) or scaling.get(key)
     return {Limit(tokens, name) for name, tokens in found.items() if is_length(tokens)}

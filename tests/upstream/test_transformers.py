@@ -79,3 +79,17 @@ def test_a_processor_loads_without_its_video_part(tmp_path):
     assert isinstance(processor, stock)
     assert processor.image_processor
     assert not processor.video_processor
+
+
+def test_a_config_a_generation_config_and_a_template_as_transformers_reads_them():
+    from jinja2 import TemplateSyntaxError, nodes
+
+    from mlx_assay.upstream.transformers import readings
+
+    values = readings.settings_read(transformers.LlavaConfig(text_config={"model_type": "llama", "zebra": 1}))
+    assert values["text_config"]["rms_norm_eps"] == 1e-6
+    assert "zebra" not in values["text_config"]
+    assert readings.generation_defaults()["top_p"] == 1.0
+    assert readings.template_tree("{% generation %}a{% endgeneration %}").find(nodes.CallBlock)
+    with pytest.raises(TemplateSyntaxError):
+        readings.template_tree("{{ a | zebra }}")

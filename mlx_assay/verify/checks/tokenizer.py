@@ -1,87 +1,117 @@
-"""Does the folder's tokenizer give the source's token ids, chat prompts and stop ids?"""
+"""Are the folder's tokenizer, chat templates and stop ids the source's?"""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.tokenizer import load_tokenizer, stop_ids
-from mlx_assay.errors import InputError
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.templates import DEFAULT, PROCESSOR_PLACES, Template, in_use, stored_templates
+from mlx_assay.checkpoint.tokenizer import (
+    EOS_KEY,
+    GENERATION_CONFIG,
+    eos_ids,
+    listed_stop_ids,
+    load_tokenizer,
+    stop_ids,
+)
 from mlx_assay.log import logger
-from mlx_assay.tasks.text import chat_text, conversation, plain_texts
 from mlx_assay.verify.context import Context
+from mlx_assay.verify.files.pipeline import LoadedTokenizer, chat_handlers, file_findings, loaded_findings
+from mlx_assay.verify.files.templates import rendered_turn_end, template_findings
 from mlx_assay.verify.finding import Finding, failed
 
-_NOT_THE_TOKENIZERS = (
-    *("licen[cs]e*", "copying*", "notice*", "use_policy*"),
-    *("generation_config.json", "*processor_config.json"),
-)
-_AWKWARD = "  two spaces,\ttab\r\n\n1234567.89 ÀÉ ﬁ 🙂 UPPER lower's <b> "
+# transformers chooses a tokenizer's class by these keys of config.json.
+_CLASS_KEYS = ("model_type", "tokenizer_class")
 
 
 def check(context: Context) -> Iterator[Finding]:
-    folder, source = context.pair.folder, context.pair.source.checkpoint
-    ours = theirs = context.tokenizer
-    if theirs is None:
+    pair = context.pair
+    # The `settings` check fails a damaged file.
+    if context.changes.damage:
         return
-    if _tokenizer_files(folder) != _tokenizer_files(source):
-        path = folder.folder()
-        try:
-            ours = load_tokenizer(path, trust_remote_code=context.options.trust_remote_code)
-        except InputError:
-            logger.debug("The folder's tokenizer does not load:", exc_info=True)
-            cause = "The tokenizer is missing or damaged. Copy in the source's files."
-            yield failed("tokenizer", "tokenizer", cause)
-            return
-    yield _token_ids(ours, theirs)
-    yield _chat_template(ours, theirs)
-    yield _stop_ids(stop_ids(folder, ours), stop_ids(source, theirs), theirs)
+    if context.tokenizer is None:
+        if added := context.changes.of("tokenizer") + context.changes.of("template"):
+            yield Finding("warning", "tokenizer", f"The source has no tokenizer to compare {added[0]} with.")
+        return
+    findings = list(_tokenizer(context))
+    yield from findings
+    if all(finding.status != "failed" for finding in findings):
+        yield Finding(
+            "passed", "token ids", "The tokenizer's whole pipeline and vocabulary are the source's."
+        )
+    ours, theirs = stored_templates(pair.folder), stored_templates(pair.source.checkpoint)
+    has_processor = bool(pair.source.family.image_inputs) and not pair.is_text_only
+    yield from template_findings(ours, theirs, context.tokenizer, has_processor=has_processor)
+    if pair.predicts_tokens:
+        yield _stop_ids(pair.folder, pair.source.checkpoint, theirs, context.tokenizer)
 
 
-def _tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    return {
-        name: checkpoint.source.path(name).read_bytes()
-        for name in checkpoint.companions
-        if not any(fnmatchcase(name.lower(), pattern) for pattern in _NOT_THE_TOKENIZERS)
-    }
+def _tokenizer(context: Context) -> Iterator[Finding]:
+    folder, source, changes = context.pair.folder, context.pair.source.checkpoint, context.changes
+    names, trusts = changes.of("tokenizer"), context.options.trust_remote_code
+    if not names and all(folder.config.get(key) == source.config.get(key) for key in _CLASS_KEYS):
+        return
+    # Trust in the source's code is no trust in other code.
+    trusts = trusts and all(changes.states[name] == "lost" for name in changes.of("code"))
+    path = folder.folder()
+    try:
+        ours = LoadedTokenizer(folder, load_tokenizer(path, trust_remote_code=trusts))
+        ours.tokenizer("a")
+    except OSError:
+        raise
+    except Exception:  # A setting of the wrong type raises only when it is used.
+        logger.debug("The folder's tokenizer does not work:", exc_info=True)
+        yield failed(
+            "tokenizer", "tokenizer", "The tokenizer is missing or damaged. Copy in the source's files."
+        )
+        return
+    theirs = LoadedTokenizer(source, context.tokenizer)
+    findings = list(loaded_findings(ours, theirs))
+    yield from findings
+    if all(finding.status != "failed" for finding in findings):
+        for name in names:
+            yield from file_findings(name, changes.states[name], ours, theirs)
+        if context.pair.source.family.runtime == "mlx-lm":
+            yield from chat_handlers(ours, theirs, trust_remote_code=trusts)
 
 
-def _token_ids(ours: Any, theirs: Any) -> Finding:
-    if ours is not theirs:
-        texts = plain_texts() | {
-            "odd spacing": _AWKWARD,
-            "special tokens": " ".join(theirs.get_added_vocab()),
-        }
-        for kind, text in texts.items():
-            if ours(text, verbose=False)["input_ids"] != theirs(text, verbose=False)["input_ids"]:
-                return failed(
-                    "tokenizer", "tokenizer", f"The tokenizer gives other token ids for {kind} text."
-                )
-        vocabulary = ours.get_vocab()
-        if moved := [token for token, index in theirs.get_vocab().items() if vocabulary.get(token) != index]:
-            return failed(
-                "tokenizer", "tokenizer", f"The tokenizer has other token ids, as for {min(moved)[:40]!r}."
-            )
-    return Finding("passed", "token ids", "The tokenizer gives the source's ids.")
+def _stop_ids(folder: Checkpoint, source: Checkpoint, templates: list[Template], tokenizer: Any) -> Finding:
+    """`tokenizer` is the source's. Every runtime adds its end token, and the folder's has the same."""
+    always = set(eos_ids({EOS_KEY: tokenizer.eos_token_id}))
+    wanted = set(stop_ids(source, tokenizer))
+    template = in_use(templates, PROCESSOR_PLACES).get(DEFAULT)
+    if template and (end := rendered_turn_end(template, tokenizer)) is not None:
+        wanted.add(end)
+    # In mlx-lm and mlx-vlm, the generation config's ids replace the config's.
+    generation = folder.json(GENERATION_CONFIG)
+    file, section = (GENERATION_CONFIG, generation) if generation.get(EOS_KEY) else (CONFIG, folder.config)
+    named, seen = section.get(EOS_KEY), always.union(eos_ids(section))
+    said = f"A stock runtime's stop ids (eos_token_id) are {sorted(seen)}, and should be {sorted(wanted)}."
 
-
-def _chat_template(ours: Any, theirs: Any) -> Finding:
-    turns, system = conversation(), [{"role": "system", "content": "Answer briefly."}]
-    if not theirs.chat_template:
-        return Finding("passed", "chat template", "The source has none.")
-    for messages in () if ours is theirs else (turns[:1], turns[:4], system + turns[:3]):
-        for prompt in (True, False):
-            if chat_text(ours, messages, prompt=prompt) != chat_text(theirs, messages, prompt=prompt):
-                problem = "writes another prompt than the source's" if ours.chat_template else "is missing"
-                return failed("chat_template", "template", f"The chat template {problem}.")
-    return Finding("passed", "chat template", "It writes the source's prompts.")
-
-
-def _stop_ids(ours: frozenset[int], theirs: frozenset[int], tokenizer: Any) -> Finding:
-    said = f"The stop ids (eos_token_id) are {sorted(ours)}, and the source's are {sorted(theirs)}."
-    # Adding a template's end-of-turn token is a common and sound repair.
-    if theirs - ours or ours - theirs - set(tokenizer.get_added_vocab().values()):
-        return failed("generation_config.json", "stop", said)
-    if ours != theirs:
-        return Finding("warning", "stop ids", said)
-    return Finding("passed", "stop ids", f"They are the source's: {sorted(ours)}.")
+    if named is not None and eos_ids(section) != (named if isinstance(named, list) else [named]):
+        return failed(file, "stop", f"In {file}, eos_token_id is not an id or a list of ids.")
+    if seen - wanted:
+        return failed(file, "stop", said)
+    if extra := set(listed_stop_ids(folder)) - wanted:
+        return failed(CONFIG, "stop", f"config.json names the stop id {min(extra)}, which the source lacks.")
+    if missing := wanted - seen:
+        token = (
+            str(tokenizer.convert_ids_to_tokens(min(missing)))[:40]
+            if 0 <= min(missing) < len(tokenizer)
+            else None
+        )
+        said += f" A reply runs on past {token!r}." if token else ""
+        before = source.json(GENERATION_CONFIG)
+        seen_in_source = always.union(eos_ids(before if before.get(EOS_KEY) else source.config))
+        # Only a stop that the source lacks too, and that the folder never had, is no fault of converting.
+        if missing & {*seen_in_source, *(set(listed_stop_ids(folder)) - set(listed_stop_ids(source)))}:
+            return failed(file, "stop", said)
+        return Finding(
+            "warning", "stop ids", f"{said} The source has the same fault. Add {min(missing)} to {file}."
+        )
+    if lost := set(eos_ids(source.config)) - always - set(eos_ids(folder.config)):
+        cause = (
+            f"config.json lacks the stop id {min(lost)}, so a runtime that reads only that file misses it."
+        )
+        return Finding("warning", "stop ids", cause)
+    return Finding("passed", "stop ids", f"A stock runtime reads them all: {sorted(seen)}.")

@@ -68,10 +68,15 @@ def choose_probes(pair: ModelPair, tokenizer: Any, options: ProbeOptions) -> Pro
         context = context_length(source.config)
         rows = source.weights[pair.embedding].shape[0] if pair.embedding else 0
         vocabulary: int = text_section(source.config).get("vocab_size") or rows
-        windows = text_windows(tokenizer, vocabulary, context, options.text)
-        short = short_probe(windows, context)
+        # The user's text only measures the loss. One that repeats a token, say, would hide a wrong RoPE.
+        windows = built_in = text_windows(tokenizer, vocabulary, context, None)
+        short = short_probe(built_in, context)
         configs = source.config, pair.folder.config
-        exact = [short, *length_probes(*configs, short, windows, pair.weight_count, long=options.long)]
+        exact = [short, *length_probes(*configs, short, built_in, pair.weight_count, long=options.long)]
+        if options.text:
+            windows = text_windows(tokenizer, vocabulary, context, options.text)
+            # A float folder's logits are held to PyTorch's on every window, so it keeps the built-in ones.
+            exact += [] if pair.folder.config.get("quantization") else built_in
     if takes_images:
         exact.append(
             image_probe(source.family, source.checkpoint, options.image, predicts_tokens=pair.predicts_tokens)
