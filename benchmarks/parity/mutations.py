@@ -72,8 +72,9 @@ def observed(folder: Path) -> dict[str, Any]:
 
 
 def digest(folder: Path) -> str:
-    files = b"".join(path.name.encode() + path.read_bytes() for path in sorted(folder.iterdir()))
-    return hashlib.sha256(files).hexdigest()[:16]
+    """Of all that mlx-lm may read."""
+    paths = [path for path in sorted(folder.iterdir()) if path.name != RECORD]
+    return hashlib.sha256(b"".join(path.name.encode() + path.read_bytes() for path in paths)).hexdigest()[:16]
 
 
 def try_parent(work: Path, family: str, form: str, record: bool) -> Iterator[Row]:
@@ -131,7 +132,7 @@ def sweep(work: Path, seeds: range, seconds: float, *, keeps: bool, verifies: bo
 def summarize(results: dict[int | str, Row], seeds: range) -> None:
     parents = [row for row in results.values() if "edit" not in row]
     rows = [results[seed] for seed in seeds if seed in results]
-    distinct = list({row["digest"]: row for row in rows}.values())
+    distinct = list({(row["digest"], row["record"]): row for row in rows}.values())
     matter = [row for row in distinct if row["differences"]]
     others = Counter(row["outcome"] for row in distinct if "outcome" in row and not row["differences"])
     print(f"{sum(row['outcome'] == 'passed' for row in parents)} of {len(parents)} parents pass.")

@@ -19,10 +19,13 @@ from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS, PEFT_WEIGHTS, has_older
 from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger
+from mlx_assay.models.layouts import lenient_sanitize
 from mlx_assay.models.mapping import MappedTensor, map_tensors
 from mlx_assay.models.registry import family_for
+from mlx_assay.models.repairs import repaired
 from mlx_assay.reference.model import Reference, open_reference
 from mlx_assay.reference.second_opinion import Opinion, first_line, unexplained_error
+from mlx_assay.transforms.transform import moved
 
 _CPU = torch.device("cpu")
 
@@ -98,10 +101,12 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
             yield Opinion(name, "PEFT", unexplained_error(found, theirs.parameter(name).float()))
 
 
-def _mapped(checkpoint: Checkpoint) -> tuple[nn.Module, dict[str, MappedTensor]]:
-    family = family_for(checkpoint.config)
-    model = family.build(family.translate_config(checkpoint))
-    return model, map_tensors(checkpoint.tensors, model)
+def _mapped(checkpoint: Checkpoint, *, repairs: bool) -> tuple[nn.Module, dict[str, MappedTensor]]:
+    config = family_for(checkpoint.config).translate_config(checkpoint)
+    mended = repaired(config, checkpoint.tensors, takes=lambda _: repairs)
+    model = family_for(mended.config).build(mended.config)
+    sanitize = lenient_sanitize(model, checkpoint.config)
+    return model, map_tensors(checkpoint.tensors, model, sanitize=lambda w: sanitize(moved(w, mended.moves)))
 
 
 def _floats(tensor: LazyTensor) -> mx.array:
@@ -110,16 +115,20 @@ def _floats(tensor: LazyTensor) -> mx.array:
 
 def _by_mlx_lm(base: Checkpoint, adapter: Adapter, merged: Checkpoint) -> Iterator[Opinion]:
     """Every tensor that the adapter's file names is compared, and every other one that we changed."""
-    (model, before), (_, after) = _mapped(base), _mapped(merged)
-    modules, config = dict(model.named_modules()), read_json(adapter.source.path(ADAPTER_CONFIG))
     stored: dict[str, dict[str, mx.array]] = defaultdict(dict)
     for name, value in mx.load(str(adapter.source.path(MLX_WEIGHTS)), format="safetensors").items():
         module, _, key = name.rpartition(".")
         target, key = (f"{module}.weight", key) if key in ("lora_a", "lora_b", "m") else (name, "whole")
         stored[target][key] = value
-    if unknown := [name for name in stored if name not in before or name not in after]:
-        yield Opinion("the adapter", "", shared=f"mlx-lm's model has no {unknown[0]}.")
+    # It was trained on a folder with repairs, or on one without.
+    for repairs in (True, False):
+        (model, before), (_, after) = (_mapped(each, repairs=repairs) for each in (base, merged))
+        if not (unknown := stored.keys() - before.keys()):
+            break
+    else:
+        yield Opinion("the adapter", "", shared=f"mlx-lm's model has no {min(unknown)}.")
         return
+    modules, config = dict(model.named_modules()), read_json(adapter.source.path(ADAPTER_CONFIG))
     for name, ours in after.items():
         is_changed = any(merged.tensors[source] is not base.tensors.get(source) for source in ours.sources)
         if name not in stored and not (is_changed and name in before):

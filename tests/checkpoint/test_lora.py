@@ -10,6 +10,7 @@ from mlx_assay.checkpoint.lora import with_adapter
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
+from mlx_assay.reference.merges import merge_opinions
 from tests import tiny
 from tests.adapters import made
 
@@ -69,6 +70,14 @@ def saved(checkpoint, folder):
     return folder
 
 
+def assert_makers_agree(merged):
+    opinions = list(
+        merge_opinions(merged.source.base, merged.source.adapter, merged, trust_remote_code=False)
+    )
+    assert opinions
+    assert [opinion for opinion in opinions if opinion.error or opinion.shared] == []
+
+
 @pytest.mark.parametrize("case", PEFT_CASES)
 def test_merged_tensors_give_pefts_logits(bases, tmp_path, case):
     base, settings = PEFT_CASES[case]
@@ -76,6 +85,7 @@ def test_merged_tensors_give_pefts_logits(bases, tmp_path, case):
     merged = with_adapter(open_checkpoint(bases[base]), tmp_path / "adapter")
     assert np.abs(tiny.torch_logits(saved(merged, tmp_path / "merged")) - expected).max() < 1e-4
     assert np.abs(tiny.torch_logits(bases[base]) - expected[..., :320]).max() > 0.01 or case == "new tokens"
+    assert_makers_agree(merged)
     if case.startswith("kept tied") or case == "new tokens":
         assert merged.config["tie_word_embeddings"] and "lm_head.weight" not in merged.tensors
 
@@ -95,7 +105,9 @@ def test_merged_tensors_give_mlx_lms_logits(bases, tmp_path, base, settings):
     expected = made.save_mlx_lm(tmp_path / "adapter", tmp_path / "mlx", **settings)
     merged = with_adapter(open_checkpoint(bases[base]), tmp_path / "adapter")
     assert np.abs(tiny.torch_logits(saved(merged, tmp_path / "merged")) - expected).max() < 1e-4
+    assert_makers_agree(merged)
     merged = with_adapter(open_checkpoint(tmp_path / "mlx"), tmp_path / "adapter")
+    assert_makers_agree(merged)
     assert np.abs(tiny.stock_logits(saved(merged, tmp_path / "merged-mlx")) - expected).max() < 1e-4
 
 

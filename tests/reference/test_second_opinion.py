@@ -152,6 +152,16 @@ def test_mlx_lms_adapters(base, tmp_path, monkeypatch, kind):
     assert_only_a_bug_shows(lambda: merged(base, tmp_path / "adapter"), lambda: plant_in_merge(monkeypatch))
 
 
+def test_an_adapter_that_was_trained_on_a_repaired_folder(tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    save_family(source, "glm")
+    made.save_mlx_lm(tmp_path / "adapter", convert(source, tmp_path / "floats").folder)
+    opinions = merged(source, tmp_path / "adapter")
+    assert [opinion for opinion in opinions if opinion.error or not opinion.by] == []
+    plant_in_merge(monkeypatch)
+    assert all(opinion.error for opinion in merged(source, tmp_path / "adapter"))
+
+
 @pytest.mark.parametrize("bug", ["decoder", "merge"])
 def test_verify_fails_a_bug_that_the_reference_shares(source, tmp_path, monkeypatch, bug):
     if bug == "decoder":
