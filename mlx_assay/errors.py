@@ -1,5 +1,7 @@
 """The errors that reach users as one short message, with no traceback."""
 
+from collections.abc import Callable
+
 
 class InputError(Exception):
     """Bad input. The message gives the cause and the way out; the command exits with status 2."""
@@ -14,6 +16,19 @@ class UntrustedCode(InputError):
         super().__init__(
             f"Only the checkpoint's own code defines {model_type!r} for PyTorch. "
             "Read that code, then add --trust-remote-code."
+        )
+
+
+class ContextNeeded(InputError):
+    """A LongRoPE model has two sets of factors, and a folder for mlx-lm holds one."""
+
+    def __init__(self, short: int, long: int, command: Callable[[int], str] = "--context {}".format) -> None:
+        self.short, self.long = short, long
+        super().__init__(
+            "This model has one set of RoPE factors for short sequences and one for long, and mlx-lm holds "
+            "only one. Choose the longest sequence that the folder is for.\n"
+            f"Up to {short:,} tokens, and exact (--cap-context does the same):\n  {command(short)}\n"
+            f"Up to {long:,} tokens, and less exact on the first {short:,}:\n  {command(long)}"
         )
 
 

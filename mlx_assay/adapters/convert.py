@@ -1,5 +1,6 @@
 """Rewrite an adapter from PEFT's layout into mlx-lm's, or back."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors.numpy import save
@@ -11,9 +12,12 @@ from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS
 from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
-from mlx_assay.convert.sources import open_weights
+from mlx_assay.convert.sources import fitted_adapter, open_weights
 from mlx_assay.convert.write.staging import staged
 from mlx_assay.errors import InputError
+from mlx_assay.models.repairs import moves_in
+from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.transform import original_config
 
 
 def convert_adapter(source: str | Path, output: Path, base: str | None, layout: str | None) -> str:
@@ -43,8 +47,9 @@ def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
 def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:
     base = open_weights(checkpoint, Options(dequantize=True))
     quantized = bool(checkpoint.config.get("quantization") or checkpoint.config.get("quantization_config"))
+    adapter = moved_adapter(adapter, moves_in(base.config))
     config, weights = in_mlx_layout(
-        adapter, base.model, lambda name: base.weights[name].read(), quantized=quantized
+        adapter, base.model, base.family.role, lambda name: base.weights[name].read(), quantized=quantized
     )
     (folder / MLX_WEIGHTS).write_bytes(save(weights, {"format": "mlx"}))
     write_json(folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
@@ -55,6 +60,8 @@ def _write_for_peft(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> N
     from mlx_assay.models.registry import family_for
     from mlx_assay.reference.model import build_skeleton
 
+    checkpoint = replace(checkpoint, config=original_config(checkpoint.config))
+    adapter = fitted_adapter(adapter, checkpoint)
     model = build_skeleton(checkpoint, family_for(checkpoint.config).reference, trust_remote_code=False)
     # PEFT cannot open an MLX folder, so the adapter names what that was converted from.
     record = read_record(Path(checkpoint.source.id))

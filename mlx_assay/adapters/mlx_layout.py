@@ -15,7 +15,10 @@ from mlx_assay.checkpoint.lora.files import Update, is_embedding, is_token_embed
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expanded_weight
-from mlx_assay.models.family import role_by_name
+from mlx_assay.models.family import Role, role_by_name
+from mlx_assay.models.registry import family_for
+from mlx_assay.models.repairs import moves_in
+from mlx_assay.transforms.adapters import moved_adapter
 
 MERGE_INSTEAD = "Use `mlx-assay adapter merge` instead."
 # How far a row of a base tensor may lie from PEFT's copy of it, relative to its length: a change of dtype,
@@ -39,7 +42,11 @@ def apply_adapter(model: nn.Module, adapter: str | Path) -> None:
         return np.array(expanded_weight(module) if "scales" in module else module.weight.astype(mx.float32))
 
     quantized = any("scales" in module for module in modules.values())
-    config, weights = in_mlx_layout(open_adapter(adapter), model, base_weight, quantized=quantized)
+    # A model that another library loaded does not say which folder it is from.
+    folder = getattr(model, "folder_config", {})
+    role = family_for(folder).role if folder else role_by_name
+    fitted = moved_adapter(open_adapter(adapter), moves_in(folder))
+    config, weights = in_mlx_layout(fitted, model, role, base_weight, quantized=quantized)
     is_dora = config["fine_tune_type"] == "dora"
     linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], use_dora=is_dora)
     model.load_weights([(name, mx.array(weight)) for name, weight in weights.items()], strict=False)
@@ -47,7 +54,12 @@ def apply_adapter(model: nn.Module, adapter: str | Path) -> None:
 
 
 def in_mlx_layout(
-    adapter: Adapter, model: nn.Module, base_weight: Callable[[str], np.ndarray], *, quantized: bool
+    adapter: Adapter,
+    model: nn.Module,
+    role: Callable[[str], Role],
+    base_weight: Callable[[str], np.ndarray],
+    *,
+    quantized: bool,
 ) -> MlxAdapter:
     """mlx-lm has one rank and one scale, so smaller ranks are padded with zeros and scales are folded in."""
     shapes = _weight_shapes(model)
@@ -79,17 +91,19 @@ def in_mlx_layout(
         weights |= _parameters(module, shapes[name], held, rank, scale)
     modules = [name.removesuffix(".weight") for name in patches]
     kind = "dora" if any(update.magnitude for update in updates) else "lora"
-    return MlxAdapter(mlx_config(model, modules, rank, scale) | {"fine_tune_type": kind}, weights)
+    return MlxAdapter(mlx_config(model, role, modules, rank, scale) | {"fine_tune_type": kind}, weights)
 
 
-def mlx_config(model: nn.Module, modules: Iterable[str], rank: int, scale: float) -> Config:
+def mlx_config(
+    model: nn.Module, role: Callable[[str], Role], modules: Iterable[str], rank: int, scale: float
+) -> Config:
     """mlx-lm adapts the listed keys within each of the last layers, and by their whole path elsewhere."""
     depths = {id(layer): len(model.layers) - index for index, layer in enumerate(model.layers)}
     layers = {
         f"{path}.": depths[id(module)] for path, module in model.named_modules() if id(module) in depths
     }
     # mlx-vlm takes whole paths only.
-    has_tower = any(role_by_name(path) == "tower" for path, _ in model.named_modules())
+    has_tower = any(role(path) == "tower" for path, _ in model.named_modules())
     keys, count = set(), 1
     for module in modules:
         layer = next((path for path in layers if module.startswith(path)), "")

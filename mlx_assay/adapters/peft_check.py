@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.sources import fitted_adapter, float_source, merged_adapters
+from mlx_assay.devices.confirm import confirmed_on_cpu
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import logger, notice
 from mlx_assay.models.repairs import unrepaired
@@ -38,7 +40,8 @@ def check_merge(job: Job, files: Source) -> float | None:
     exact = replace(job.options, dtype="float32")
     base, errors = float_source(files, None, exact, merges=False), []
     for adapter in merged_adapters(files, exact):
-        error = _error_against_peft(base, adapter, trust_remote_code=exact.trust_remote_code)
+        compare = partial(_error_against_peft, base, adapter, trust_remote_code=exact.trust_remote_code)
+        error = confirmed_on_cpu(compare, lambda error: not (error or 0) <= _MAX_ERROR)
         if error is not None:
             if not error <= _MAX_ERROR:
                 raise CheckFailed(

@@ -25,6 +25,8 @@ from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
 from mlx_assay.checkpoint.text import check_format, json_sha256, read_json, write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.write.staging import staged
+from mlx_assay.devices.mlx_checks import checks_to_train
+from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
@@ -134,7 +136,8 @@ def train_adapter(
         # Through a Python file, a full disk is an OSError.
         with (stage.folder / MLX_WEIGHTS).open("wb") as file:
             mx.save_safetensors(file, dict(tree_flatten(network.trainable_parameters())))
-        config = mlx_config(network, modules, settings.rank, settings.scale)
+        role = family_for(checkpoint.config).role
+        config = mlx_config(network, role, modules, settings.rank, settings.scale)
         write_json(stage.folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
         trainer.history.write(stage.folder)
     return trainer.history
@@ -145,6 +148,7 @@ def _adapted_model(checkpoint: Checkpoint, settings: TrainingSettings) -> tuple[
     model = lazy_model(checkpoint)
     if not hasattr(model, "layers"):
         raise InputError(f"{checkpoint.source.id} is not a language model, so it cannot be trained on text.")
+    choose_device(lambda: checks_to_train(model))
     if mx.default_device() == mx.cpu:
         model = expand_to_float32(model)
     role = family_for(checkpoint.config).role

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from mlx_assay.cli.conversion_flags import asking_for_context, context_option
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.errors import CheckFailed
 from mlx_assay.units import format_bytes
@@ -77,6 +78,7 @@ def convert(adapter: str, output: Path, base: str | None, layout: str | None, as
 )
 @click.option("--group-size", type=int, help="32, 64 (default) or 128.")
 @click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized model.")
+@context_option
 @click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
 @click.option("--no-verify", is_flag=True, help="Do not compare the result with PEFT and PyTorch.")
 @json_option
@@ -86,11 +88,13 @@ def merge(
     """Fold a PEFT or mlx-lm adapter into a float or quantized model, and verify the MLX folder."""
     from mlx_assay.cli.verify import print_report
     from mlx_assay.convert.options import Options
-    from mlx_assay.workflow import FolderSpec, make_folder
+    from mlx_assay.workflow import FolderSpec, MadeFolder, make_folder
 
-    made = make_folder(
-        model, output, FolderSpec(Options(**options), verifies=not no_verify), revision=revision
-    )
+    def make(context: str | None) -> MadeFolder | None:
+        spec = FolderSpec(Options(**options | {"context": context}), verifies=not no_verify)
+        return make_folder(model, output, spec, revision=revision)
+
+    made = asking_for_context(make, options["context"])
     if made is None:
         return
     folder, report = made.conversion.folder, made.report

@@ -1,16 +1,27 @@
 """The flags that `convert` and `inspect` share. mlx_lm.convert's spellings work too."""
 
+import shlex
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
-from mlx_assay.errors import InputError
+from mlx_assay.errors import ContextNeeded, InputError
+
+Result = TypeVar("Result")
 
 
 def _choice(*names: str) -> click.Choice:
     return click.Choice(names, case_sensitive=False)
 
+
+context_option = click.option(
+    "--context",
+    metavar="N",
+    help="The longest sequence to make it for: 4096, 32k or max. LongRoPE needs one.",
+)
 
 _FLAGS = [
     click.argument("source", required=False),
@@ -49,6 +60,7 @@ _FLAGS = [
         help="One of mlx-lm's mixed presets.",
     ),
     click.option("-d", "--dequantize", is_flag=True, help="Write floats from a quantized source."),
+    context_option,
     click.option("--cap-context", is_flag=True, help="Keep LongRoPE's short context, where mlx-lm is exact."),
     click.option(
         "--adapter", metavar="DIR", help="Merge this LoRA adapter first. `none` leaves out the source's own."
@@ -73,3 +85,32 @@ def source_and_options(
     if quantize and not sized and options["mode"] == "affine":
         options["bits"] = 4
     return given[0], options
+
+
+def asking_for_context(make: Callable[[str | None], Result], context: str | None) -> Result:
+    """Call `make`. If it needs a context, ask at a terminal. Elsewhere the error has both commands."""
+    try:
+        return make(context)
+    except ContextNeeded as needed:
+        short, long = needed.short, needed.long
+        if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+            typed = _typed_command(click.get_current_context())
+            raise ContextNeeded(short, long, lambda tokens: f"{typed} --context {tokens}") from needed
+        click.echo(needed, err=True)
+    choices = click.Choice([str(short), str(long)])
+    return make(click.prompt("Context", str(short), type=choices, err=True))
+
+
+def _typed_command(context: click.Context) -> str:
+    arguments, options = [], []
+    for parameter in context.command.params:
+        if context.get_parameter_source(parameter.name or "") is not ParameterSource.COMMANDLINE:
+            continue
+        given = context.params[parameter.name or ""]
+        for value in given if parameter.multiple else [given]:
+            if isinstance(parameter, click.Option):
+                options += [parameter.opts[0]] if parameter.is_flag else [parameter.opts[0], str(value)]
+            else:
+                arguments.append(str(value))
+    names = context.command_path.removeprefix(context.find_root().command_path).split()
+    return shlex.join(["mlx-assay", *names, *arguments, *options])

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from mlx_assay.cli.conversion_flags import conversion_flags, source_and_options
+from mlx_assay.cli.conversion_flags import asking_for_context, conversion_flags, source_and_options
 from mlx_assay.cli.output import json_option, print_json, print_text
 from mlx_assay.cli.verify import print_report
 from mlx_assay.units import format_bytes
@@ -38,17 +38,20 @@ def command(
     """Write an MLX folder from a Hub id or a folder, and verify it."""
     source, options = source_and_options(**flags)
     from mlx_assay.convert.options import Options
-    from mlx_assay.workflow import Destination, FolderSpec, make_folder
+    from mlx_assay.workflow import Destination, FolderSpec, MadeFolder, make_folder
 
-    made = make_folder(
-        source,
-        output,
-        FolderSpec(Options(**options), verifies=not no_verify),
-        revision=revision,
-        stream=stream,
-        destination=None if upload_repo is None else Destination(upload_repo),
-        on_report=(lambda _: None) if as_json else print_report,
-    )
+    def make(context: str | None) -> MadeFolder | None:
+        return make_folder(
+            source,
+            output,
+            FolderSpec(Options(**options | {"context": context}), verifies=not no_verify),
+            revision=revision,
+            stream=stream,
+            destination=None if upload_repo is None else Destination(upload_repo),
+            on_report=(lambda _: None) if as_json else print_report,
+        )
+
+    made = asking_for_context(make, options["context"])
     if made is None:
         return
     result, report = made.conversion, made.report

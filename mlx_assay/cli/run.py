@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from mlx_assay.cli.conversion_flags import asking_for_context, context_option
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.units import format_bytes
@@ -38,16 +39,17 @@ def _list_recipes(context: click.Context, _: click.Parameter, asked: bool) -> No
 @click.option("--repo", metavar="PATTERN", help="Publish here. {model} and {variant} stand for those names.")
 @click.option("--public", is_flag=True, help="Let everyone see the repos.")
 @click.option("--dry-run", is_flag=True, help="Convert and verify, but upload nothing. Needs no login.")
+@context_option
 @click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run.")
 @click.option(
     "--list", is_flag=True, expose_value=False, callback=_list_recipes, help="Show the shipped recipes."
 )
 @json_option
-def command(recipe: str, output: Path, as_json: bool, **settings: Any) -> None:
+def command(recipe: str, output: Path, as_json: bool, context: str | None, **settings: Any) -> None:
     """Convert, verify and publish a recipe's variants. RECIPE is a TOML file or a shipped recipe's name."""
     from mlx_assay.recipe.running import run_recipe
 
-    result = run_recipe(recipe, output, **settings)
+    result = asking_for_context(lambda given: run_recipe(recipe, output, context=given, **settings), context)
     if as_json:
         print_json(asdict(result))
     else:

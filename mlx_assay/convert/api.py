@@ -16,6 +16,8 @@ from mlx_assay.convert.planner import make_plan, with_quantization_config
 from mlx_assay.convert.record import Record
 from mlx_assay.convert.sources import float_source, map_checkpoint
 from mlx_assay.convert.write.folder import write_folder
+from mlx_assay.devices.mlx_checks import tensor_checks
+from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.disk import user_path
 from mlx_assay.distributed.ranks import Ranks, launched
 from mlx_assay.errors import InputError, UntrustedCode
@@ -83,9 +85,11 @@ def prepared(
 def plan_job(source: str | Path | Source, revision: str | None, options: Options) -> Job:
     """Plan a conversion from the headers. Weights are read only to measure a budget or an adapter."""
     files = open_source(source, revision) if isinstance(source, str | Path) else source
-    checkpoint, family, config, model, weights = map_checkpoint(float_source(files, None, options), options)
+    choose_device(tensor_checks)
+    mapped = map_checkpoint(float_source(files, None, options), options)
+    checkpoint, family, config, model, weights, transforms = mapped
     _require_trust(checkpoint, options)
-    plan = make_plan(checkpoint, family, config, model, weights, options)
+    plan = make_plan(checkpoint, family, config, model, weights, options, transforms)
     job = Job(checkpoint, family, model, weights, options, plan)
     if options.has_budget:
         from mlx_assay.convert.budget import fit_budget

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat
 
@@ -54,11 +54,20 @@ def sensitivities_for(job: Job) -> Sensitivities:
 def _cache_path(job: Job) -> Path:
     text = job.options.calibration and read_text(user_path(job.options.calibration))
     facts = [__version__, job.checkpoint.fingerprint(), job.plan.config["dtype"], text]
+    # A repair renames the weights, and --context decides whether there is one.
+    facts.append(job.plan.config["model_type"])
     return cache_folder("sensitivity") / json_sha256(facts)
 
 
 def _measure(job: Job) -> Sensitivities:
-    from mlx_assay.convert.calibrated import estimated_progress, source_model, targets, text_windows
+    from mlx_assay.convert.calibrated import (
+        estimated_progress,
+        fused_parts,
+        source_model,
+        targets,
+        text_windows,
+    )
+    from mlx_assay.quantize.self_check import on_calibration_device
     from mlx_assay.quantize.sensitivity import measure
 
     windows = text_windows(job)
@@ -67,12 +76,23 @@ def _measure(job: Job) -> Sensitivities:
     tokens = sum(map(len, windows))
     # All that could be quantized is measured, so that the result serves a job with other rules too.
     every = [replace(target, width=Width(4)) for target in targets(job) if target.shape[-1] % 32 == 0]
-    reference = source_model(job)
-    with (
-        tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder,
-        estimated_progress(f"Measuring each weight's sensitivity on {tokens:,} tokens") as advance,
-    ):
-        return Sensitivities(tokens=tokens, tensors=measure(reference, windows, every, Path(folder), advance))
+
+    def measure_on(device: Any) -> Sensitivities:
+        reference = source_model(job, device)
+        with (
+            tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder,
+            estimated_progress(f"Measuring each weight's sensitivity on {tokens:,} tokens") as advance,
+        ):
+            tensors = measure(reference, windows, every, Path(folder), advance)
+        for name, names in fused_parts(job).items():
+            if parts := [tensors.pop(part) for part in names if part in tensors]:
+                tensors[name] = {
+                    method: {size: sum(part[method][size] for part in parts) for size in sizes}
+                    for method, sizes in parts[0].items()
+                }
+        return Sensitivities(tokens=tokens, tensors=tensors)
+
+    return on_calibration_device(measure_on, every)
 
 
 def fit_budget(job: Job) -> Plan:

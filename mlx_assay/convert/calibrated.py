@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -15,11 +17,15 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job, require_text_model
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
+from mlx_assay.models.mapping import Span, read_spans
+from mlx_assay.models.repairs import moves_in
 from mlx_assay.quantize.calibrate import quantize_model
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
+from mlx_assay.quantize.self_check import on_calibration_device
 from mlx_assay.reference.model import Reference, open_reference
+from mlx_assay.transforms.moves import Join
 
 _FIRST_ESTIMATE_SECONDS = 20.0
 
@@ -31,17 +37,25 @@ def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
     # Of several ranks, the first to come does the work.
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
-            windows, reference = text_windows(job), source_model(job)
-            title = f"Calibrating on {sum(map(len, windows)):,} tokens ({reference.device.type})"
-            with estimated_progress(title) as advance:
-                quantize_model(reference, windows, targets(job), folder, advance)
+            on_calibration_device(partial(_calibrate_on, job, text_windows(job), folder), targets(job))
             (folder / "done").touch()
     tensors = kept_tensors(folder)
+    for name, parts in fused_parts(job).items():
+        for kind in ("weight", "scales", "biases"):
+            stored = [tensors.pop(part.removesuffix("weight") + kind, None) for part in parts]
+            if all(stored):
+                tensors[name.removesuffix("weight") + kind] = _stacked([each for each in stored if each])
     affine = [tensor for tensor in job.plan.tensors if tensor.width and tensor.width.mode == "affine"]
     if rest := [tensor.module for tensor in affine if tensor.name not in tensors]:
         more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
         notice(f"Note: calibration does not reach {rest[0]}{more}, so plain rounding is used there.")
     return tensors
+
+
+def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torch.device) -> None:
+    reference = source_model(job, device)
+    with estimated_progress(f"Calibrating on {sum(map(len, windows)):,} tokens ({device.type})") as advance:
+        quantize_model(reference, windows, targets(job), folder, advance)
 
 
 def text_windows(job: Job) -> list[list[int]]:
@@ -58,16 +72,17 @@ def text_windows(job: Job) -> list[list[int]]:
     return windows
 
 
-def source_model(job: Job) -> Reference:
-    return open_reference(job.checkpoint, trust_remote_code=job.options.trust_remote_code)
+def source_model(job: Job, device: torch.device) -> Reference:
+    return open_reference(job.checkpoint, trust_remote_code=job.options.trust_remote_code, device=device)
 
 
 def targets(job: Job) -> list[Target]:
     """The matrices on the text's side of the model, floats too, since their errors in routing count."""
+    fused = fused_parts(job)
     return [
         Target(
-            tensor.name,
-            job.weights[tensor.name],
+            name,
+            weight,
             tensor.width if tensor.width and tensor.width.mode == "affine" else None,
             getattr(torch, tensor.dtype.name),
             tensor.role == "router",
@@ -77,7 +92,32 @@ def targets(job: Job) -> list[Target]:
         and tensor.size
         and job.weights[tensor.name].is_float
         and tensor.role not in ("tower", "projector")
+        for name, weight in fused.get(tensor.name, {tensor.name: job.weights[tensor.name]}).items()
     ]
+
+
+def fused_parts(job: Job) -> dict[str, dict[str, LazyTensor]]:
+    """The parts of each weight that a repair fused. PyTorch multiplies by them apart, so each is a target."""
+    fused = {}
+    for join in (move for move in moves_in(job.plan.config) if isinstance(move, Join)):
+        bounds = list(pairwise((0, *accumulate(join.rows))))
+        for name in (name for name in job.weights if name.endswith(f".{join.whole}.weight")):
+            fused[name] = {
+                f"{name.removesuffix('weight')}{part}.weight": _rows(job.weights[name], *rows)
+                for part, rows in zip(join.parts, bounds, strict=True)
+            }
+    return fused
+
+
+def _rows(whole: LazyTensor, first: int, last: int) -> LazyTensor:
+    shape = (last - first, whole.shape[1])
+    return LazyTensor.by_rows(shape, whole.dtype, lambda a, b: whole.read_rows(first + a, first + b))
+
+
+def _stacked(parts: list[LazyTensor]) -> LazyTensor:
+    named = {str(index): part for index, part in enumerate(parts)}
+    read = partial(read_spans, named, tuple(Span(name, 0, part.size) for name, part in named.items()))
+    return LazyTensor((sum(part.shape[0] for part in parts), parts[0].shape[1]), parts[0].dtype, read)
 
 
 @contextmanager

@@ -205,7 +205,9 @@ def keeping_update(job: Job, files: Source, config: Config, changed: frozenset[s
     if not (update := SampledUpdate(plan, before, wanted)):
         return job
     if widened := update.widened(plan, job.options):
-        plan = make_plan(job.checkpoint, job.family, config, job.model, job.weights, job.options, widened)
+        plan = make_plan(
+            job.checkpoint, job.family, config, job.model, job.weights, job.options, plan.transforms, widened
+        )
         plan = replace(plan, notes=(*plan.notes, cost_note(job.plan, plan)))
     # The checkpoint's own tensors are rounded to its dtype already.
     return replace(job, weights=job.weights | wanted, plan=plan, update_kept=update.checked_share(plan))

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
 
+from mlx_assay.checkpoint.config import is_length
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.convert.plan import PlannedTensor
 from mlx_assay.disk import user_path
@@ -20,6 +21,7 @@ PRESETS = {"mixed_2_6": (2, 6), "mixed_3_4": (3, 4), "mixed_3_6": (3, 6), "mixed
 
 METHODS = ("rtn", "calibrated")
 NO_ADAPTER = "none"
+WHOLE_CONTEXT = "max"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,17 @@ def parse_rule(text: str, group_size: int) -> Rule:
     raise InputError(f"--rule {text!r} is not GLOB=BITS, GLOB=BITS/GROUP or GLOB=float. Try '*down_proj=6'.")
 
 
+def parse_context(context: int | str) -> int | str:
+    """`4096`, `4,096` and `4k` are the same, as in the names of models."""
+    text = str(context).strip().lower()
+    if text == WHOLE_CONTEXT:
+        return text
+    typed = re.fullmatch(r"(\d{1,12}|\d{1,3}(?:,\d{3}){1,3})\s*(k)?", text)
+    if typed and is_length(tokens := int(typed[1].replace(",", "")) * (1024 if typed[2] else 1)):
+        return tokens
+    raise InputError(f"--context cannot be {text[:40]!r}. Give tokens, such as 4096 or 32k, or max.")
+
+
 def preset_bits(preset: str, module: str, layers: int) -> int:
     """More bits for the head, and for the value and down projections of the outer and every third layer."""
     low, high = PRESETS[preset]
@@ -82,6 +95,8 @@ class Options:
     rules: tuple[str, ...] = ()
     preset: str | None = None
     dequantize: bool = False
+    context: int | str | None = None
+    """The longest sequence that the folder is made for: tokens, `32k` or `max`. It picks LongRoPE's set."""
     cap_context: bool = False
     adapter: str | Path | None = None
     """`none` leaves aside an adapter that lies beside the weights."""
@@ -102,6 +117,8 @@ class Options:
         ):
             if value is not None and value not in choices:
                 raise InputError(f"{flag} cannot be {value}. Choose {', '.join(choices)}.")
+        if self.context is not None:
+            object.__setattr__(self, "context", parse_context(self.context))
         if sum(size is not None for size in (self.bits, self.bpw, self.max_bytes)) > 1:
             raise InputError("--bits, --bpw and --max-size each set the size. Give only one of them.")
         if self.bpw is not None and not 0 < self.bpw < math.inf:

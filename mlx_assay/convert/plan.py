@@ -56,7 +56,7 @@ class Plan:
     sensitivity: Config | None = None
     """What a budget measured, as the folder's sensitivity.json holds it."""
     transforms: tuple[Transform, ...] = ()
-    """What was changed in the source's config and tensors, in order. `config` and `tensors` show the result."""
+    """The changes to the source's config and tensors, in order. `config` and `tensors` show the result."""
 
     @property
     def nbytes(self) -> int:

@@ -2,10 +2,12 @@
 
 1. `dequantized` presents an MLX folder's quantized weights as floats, which are decoded when read.
 2. `float_source` decides which adapters belong in the model, and merges them lazily.
-3. `map_checkpoint` builds the MLX model, and maps the source's tensors onto its parameters.
+3. `map_checkpoint` chooses the repairs, builds the MLX model, and maps the source's tensors onto it.
 """
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +19,7 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor, open_checkpoint
 from mlx_assay.checkpoint.arrays import mlx_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.companions import check_companion
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.formats.shards import has_weights
 from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter, read_adapter, with_adapter
@@ -27,13 +30,18 @@ from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import BFLOAT16, FLOAT_DTYPES
 from mlx_assay.checkpoint.tied import with_tie_settled
 from mlx_assay.convert.options import NO_ADAPTER, Options
-from mlx_assay.errors import InputError
+from mlx_assay.errors import ContextNeeded, InputError
 from mlx_assay.models.config import is_tied
 from mlx_assay.models.family import Family
+from mlx_assay.models.fixes import fixes_for
 from mlx_assay.models.layouts import is_unused, lenient_sanitize, with_interleaved_codes
 from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors, some_tensors
 from mlx_assay.models.registry import family_for
+from mlx_assay.models.repairs import Takes, longrope_choice, moves_in, original_context, repaired, retyping
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Width
+from mlx_assay.transforms import Transform
+from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.transform import REPAIRED_FROM, moved, undoing
 
 
 def dequantized(checkpoint: Checkpoint, dtype: np.dtype | None) -> Checkpoint:
@@ -99,10 +107,12 @@ def _decoded(parts: tuple[LazyTensor, ...], width: Width, dtype: np.dtype) -> La
 
 class SourceModel(NamedTuple):
     checkpoint: Checkpoint
+    """With the source's own config. The other fields are the folder's, after the transforms."""
     family: Family
     config: Config
     model: nn.Module
     weights: dict[str, MappedTensor]
+    transforms: tuple[Transform, ...]
 
 
 def float_source(
@@ -118,13 +128,25 @@ def float_source(
     adapters, notes = _adapters(files, own, options)
     for adapter in adapters:
         # A changed weight loses its codes, and keeps its width.
-        checkpoint = replace(with_adapter(checkpoint, adapter, dtype), packed=checkpoint.packed)
+        merged = with_adapter(checkpoint, fitted_adapter(adapter, checkpoint), dtype)
+        checkpoint = replace(merged, packed=checkpoint.packed)
     # A download is held against its hash later. A folder's files can be checked before any work.
     for name in checkpoint.companions if files.revision is None else ():
         check_companion(checkpoint.source, name)
     # A folder's record must name what opens this model again, and the base alone would not.
     checkpoint.source.id, checkpoint.source.revision = files.id, files.revision
     return replace(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
+def fitted_adapter(adapter: Adapter, checkpoint: Checkpoint) -> Adapter:
+    """The adapter for this checkpoint's tensors, whether it was trained before a repair or after one."""
+    if REPAIRED_FROM in checkpoint.config:
+        return moved_adapter(adapter, moves_in(checkpoint.config))
+    if adapter.layout == "peft" or not fixes_for(str(checkpoint.config.get("model_type"))).mends:
+        return adapter
+    with _describing(checkpoint):
+        repair = retyping(family_for(checkpoint.config).translate_config(checkpoint))
+    return moved_adapter(adapter, undoing(repair.moves)) if repair else adapter
 
 
 def merged_adapters(files: Source, options: Options) -> list[Adapter]:
@@ -191,41 +213,76 @@ def _ambiguous(files: Source, adapter: Adapter) -> InputError:
 
 
 def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:
-    """Map a checkpoint exactly as it was opened. No adapter is merged."""
-    return map_checkpoint(_as_floats(checkpoint, options), options)
+    """Map an MLX folder as it is, and any other source as its folder would be. No adapter is merged."""
+    return map_checkpoint(_as_floats(checkpoint, options), options, lambda _: not checkpoint.is_mlx)
 
 
-def map_checkpoint(checkpoint: Checkpoint, options: Options) -> SourceModel:
-    """Build the MLX model for the result of `float_source`, and find each parameter's source tensors."""
+def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lambda _: True) -> SourceModel:
+    """Build the MLX model for the result of `float_source`, and find each parameter's source tensors.
+
+    `takes` may decline any repair.
+    """
     if "model_file" in checkpoint.config:
         raise InputError(
             "config.json asks for MLX code of its own (model_file), which is never run, even with "
             "--trust-remote-code. Remove the key to use mlx-lm's definition."
         )
     family = family_for(checkpoint.config)
-    try:
+    with _describing(checkpoint):
         config = family.translate_config(checkpoint)
-        if options.cap_context:
-            from mlx_assay.models.decoder_config import cap_context
-
-            config = cap_context(config)
+        mended = repaired(config, checkpoint.tensors, _context(family, config, options), takes)
+        if mended.config["model_type"] != config["model_type"]:
+            family = family_for(mended.config)
+        config, moves = mended.config, mended.moves
         model = family.build(config)
+    sanitize = lenient_sanitize(model, checkpoint.config)
+    weights = map_tensors(checkpoint.tensors, model, checkpoint.packed, lambda w: sanitize(moved(w, moves)))
+    check_fit(weights, model)
+    weights = with_interleaved_codes(weights, checkpoint)
+    notes = (*checkpoint.notes, *_left_out(checkpoint, config, weights))
+    return SourceModel(replace(checkpoint, notes=notes), family, config, model, weights, mended.transforms)
+
+
+@contextmanager
+def _describing(checkpoint: Checkpoint) -> Iterator[None]:
+    """The definitions check little, and so a bad value in a config ends in any kind of error."""
+    try:
+        yield
     except InputError:
         raise
-    # The definitions check little, and so a bad value ends in any kind of error.
     except Exception as error:
         model_type = checkpoint.config["model_type"]
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:300]
         raise InputError(
             f"config.json does not describe a {model_type} model: {cause}. Mend it or download it again."
         ) from error
-    weights = map_tensors(
-        checkpoint.tensors, model, checkpoint.packed, lenient_sanitize(model, checkpoint.config)
-    )
-    check_fit(weights, model)
-    weights = with_interleaved_codes(weights, checkpoint)
-    notes = (*checkpoint.notes, *_left_out(checkpoint, config, weights))
-    return SourceModel(replace(checkpoint, notes=notes), family, config, model, weights)
+
+
+def _context(family: Family, config: Config, options: Options) -> int | None:
+    if options.context and family.runtime is None:
+        raise InputError("--context is for models that predict text. Leave it out.")
+    asked = context_length(config) if isinstance(options.context, str) else options.context
+    if not options.cap_context:
+        return asked
+    original = original_context(config)
+    if (asked or 0) > original:
+        raise InputError(f"--cap-context stands for --context {original}. Give only one of the two.")
+    return asked or original
+
+
+def require_context(files: Source, options: Options) -> None:
+    """Raise ContextNeeded if the options leave LongRoPE's set open. No weight is read."""
+    if options.context or options.cap_context:
+        return
+    # Most configs settle it, and then the headers are not read twice.
+    if CONFIG in files.files and b"long_factor" not in files.path(CONFIG).read_bytes():
+        return
+    checkpoint = float_source(files, None, options, merges=False)
+    family = family_for(checkpoint.config)
+    with _describing(checkpoint):
+        choice = longrope_choice(family.translate_config(checkpoint))
+    if choice:
+        raise ContextNeeded(*choice)
 
 
 def _left_out(checkpoint: Checkpoint, config: Config, weights: dict[str, MappedTensor]) -> list[str]:

@@ -19,7 +19,6 @@ from mlx_assay.distributed.parts import MAX_PARTS, balanced_ranges
 from mlx_assay.distributed.ranks import checkpoint_facts
 from mlx_assay.errors import InputError
 from mlx_assay.models.assembly import folder_config, lazy_model
-from mlx_assay.models.family import role_by_name
 from mlx_assay.models.mapping import map_tensors
 from mlx_assay.models.parts.ranges import PART_FILE, PartFile, depth_of, is_tied, part_name
 from mlx_assay.models.registry import family_for
@@ -49,10 +48,11 @@ def split(
     depth = depth_of(config)
     # Assembling checks every tensor against the config, and reads none.
     lazy_model(checkpoint)
-    weights = map_tensors(checkpoint.tensors, family_for(config).build(config))
+    family = family_for(config)
+    weights = map_tensors(checkpoint.tensors, family.build(config))
     ranges = balanced_ranges({name: weight.nbytes for name, weight in weights.items()}, depth, capacities)
     tensors = [
-        PlannedTensor(name, weight.shape, weight.dtype, weight.sources, role_by_name(name))
+        PlannedTensor(name, weight.shape, weight.dtype, weight.sources, family.role(name.rpartition(".")[0]))
         for name, weight in weights.items()
     ]
     companions, tied = tuple(checkpoint.companions), is_tied(weights)

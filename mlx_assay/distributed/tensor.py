@@ -17,17 +17,18 @@ from mlx_assay.distributed.ranks import Ranks, exchanged
 from mlx_assay.errors import InputError
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.decoder import Args, CausalLM
+from mlx_assay.models.registry import own_families
 
-_TYPES = ("llama", "mistral", "phi3", "phimoe")
 _CUT_BY_OUTPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 _CUT_BY_INPUTS = ("o_proj", "down_proj")
 
 
 def check_divides(checkpoint: Checkpoint, count: int) -> None:
     """Refuse a count that does not leave every rank whole heads and whole quantization groups."""
-    if (model_type := checkpoint.config.get("model_type")) not in _TYPES:
+    types = sorted(name for name, family in own_families().items() if family.shards)
+    if (model_type := checkpoint.config.get("model_type")) not in types:
         raise InputError(
-            f"Tensor parallel runs {', '.join(_TYPES)}, and this is {model_type}. Use --parallel pipeline."
+            f"Tensor parallel runs {', '.join(types)}, and this is {model_type}. Use --parallel pipeline."
         )
     model = lazy_model(checkpoint)
     heads, width = model.args.num_key_value_heads, model.args.intermediate_size

@@ -76,7 +76,7 @@ def room_for_reply(loaded: LoadedModel, prompt_tokens: int, max_tokens: int) -> 
         if prompt_tokens >= limit:
             raise InputError(
                 f"The prompt has {prompt_tokens:,} tokens, and this folder is capped at {limit:,}. "
-                "Shorten it, or convert without --cap-context."
+                "Shorten it, or convert again with a larger --context and no --cap-context."
             )
         return min(max_tokens, limit - prompt_tokens)
     trained = config.get("max_position_embeddings")

@@ -9,9 +9,12 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.tied import TIE, has_head
 from mlx_assay.errors import InputError
 from mlx_assay.macos import allow_open_files
+from mlx_assay.models.layouts import lenient_sanitize
 from mlx_assay.models.mapping import check_fit
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.models.registry import family_for, own_families
+from mlx_assay.models.repairs import RIGHT_CONTEXT, repaired
+from mlx_assay.transforms.transform import moved
 
 # Only affine scales are floats. The other modes each allow one (bits, group size).
 _MODES_WITH_BYTE_SCALES = {(4, 32): "mxfp4", (8, 32): "mxfp8", (4, 16): "nvfp4"}
@@ -23,7 +26,15 @@ def lazy_model(checkpoint: Checkpoint) -> nn.Module:
         raise InputError(
             f"{checkpoint.source.id} is one part of a split model. Give the whole model's folder."
         )
-    return assemble(folder_config(checkpoint), lazy_weights(checkpoint))
+    config, weights = folder_config(checkpoint), lazy_weights(checkpoint)
+    if checkpoint.is_mlx:
+        return assemble(config, weights)
+    # A source runs on the definition that its folder would, over its whole context.
+    mended = repaired(config, weights, takes=lambda transform: transform.id != RIGHT_CONTEXT)
+    weights = moved(weights, mended.moves)
+    if mended.moves:
+        weights = lenient_sanitize(family_for(mended.config).build(mended.config), checkpoint.config)(weights)
+    return assemble(mended.config, weights)
 
 
 def folder_config(checkpoint: Checkpoint) -> Config:
@@ -65,6 +76,8 @@ def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool 
     check_fit(weights, model)
     model.load_weights(list(weights.items()))
     model.eval()
+    # An adapter is put on a model, with no folder at hand.
+    vars(model)["folder_config"] = config
     return model
 
 

@@ -18,7 +18,7 @@ Role = Literal["tower", "projector", "router", "expert", "attention", "embedding
 _ROLE_PATTERNS: dict[Role, str] = {
     "projector": r"(^|\.)(img_projection|multi_modal_projector|mm_projector|connector|merger)(\.|$)",
     "tower": r"(^|\.)(vision_\w+|visual|audio_tower)(\.|$)",
-    "router": r"(^|\.)(router(\.|$)|(gate|gate\.wg|shared_expert_gate)$)",
+    "router": r"(^|\.)(router(\.|$)|(gate|gate\.(wg|proj|gate_proj)|shared_expert_gate)$)",
     "expert": r"(^|\.)(switch_mlp|switch_glu|experts)(\.|$)",
     "attention": r"(^|\.)\w*(attn|attention)(\.|$)",
     "embedding": r"(^|\.)(\w*embed\w*|wte|wpe)$",
@@ -96,6 +96,8 @@ class Family:
     """
     splits: bool = False
     """Whether it can be cut into layer ranges: each layer hands the next one array, and nothing else."""
+    shards: bool = False
+    """Whether tensor parallel can cut it: it is a `CausalLM` whose projections have the usual names."""
 
     def deviations(self, config: Config) -> list[Deviation]:
         """How the stock runtime departs from PyTorch on a folder with this config."""

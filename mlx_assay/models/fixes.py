@@ -16,10 +16,12 @@ from typing import Literal
 import mlx.core as mx
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.errors import InputError
 from mlx_assay.models import stock
 from mlx_assay.models.family import SMALL_ERROR, Deviation
 from mlx_assay.models.mapping import MappedTensor
+from mlx_assay.transforms import Transform
 
 Weights = dict[str, mx.array]
 Shapes = dict[str, tuple[int, ...]]
@@ -47,6 +49,10 @@ class Fixes:
     """The ids of general deviations that do not apply, because `deviations` decides them."""
     only_scaling: str | None = None
     """The one kind of RoPE scaling that mlx-lm's definition applies, if it ignores the others."""
+    repair: Callable[[Config], Transform | None] = lambda config: None
+    """The model as another `model_type`, if that can hold this config. It is given the defaults too."""
+    mends: tuple[str, ...] = ()
+    """The ids of the deviations that `repair` removes. Only a config with one of them is repaired."""
 
     embed_images: Callable[..., mx.array] | None = None
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
@@ -101,6 +107,13 @@ def nested_rope(config: Config) -> Config:
     )
 
 
+def tower_named_as_model(config: Config) -> Config:
+    """mlx-vlm knows the tower of every Qwen model by the name that transformers 4 gave it."""
+    model_type, tower = config["model_type"], config.get("vision_config") or {}
+    is_renamed = tower.get("model_type") == f"{model_type}_vision"
+    return config | {"vision_config": tower | {"model_type": model_type}} if is_renamed else config
+
+
 def fixed_gelu(config: Config, form: Literal["exact", "tanh"]) -> Iterator[Deviation]:
     """For a definition that runs one form of GELU, whatever the config says."""
     wants_exact = "gelu" in (config.get("hidden_act"), config.get("activation_function"))
@@ -120,9 +133,33 @@ def rounded_embedding_scale(config: Config) -> Iterator[Deviation]:
 def sliding_window(config: Config) -> Iterator[Deviation]:
     """For a definition that ignores the window. That matters if a layer has one, shorter than the context."""
     window, kinds = config.get("sliding_window"), config.get("layer_types")
-    context = config.get("max_position_embeddings")
     slides = (
         "sliding_attention" in kinds if isinstance(kinds, list) else config.get("use_sliding_window", True)
     )
-    if slides and type(window) is int and 0 < window < (context if type(context) is int else math.inf):
+    if slides and type(window) is int and 0 < window < context_length(config):
         yield Deviation("sliding-window", "mlx-lm", "ignores this model's sliding window", from_tokens=window)
+
+
+def upper_window(config: Config) -> Iterator[Deviation]:
+    """As `sliding_window`, for a family whose layers slide from `max_window_layers` on."""
+    return sliding_window(config | {"layer_types": _upper_layer_types(config)})
+
+
+def mixed_window(config: Config) -> Config | None:
+    """The keys that give such a family's window to another definition. Each of those needs a full layer."""
+    kinds = _upper_layer_types(config)
+    is_mixed = set(kinds) == {"full_attention", "sliding_attention"}
+    return {"layer_types": kinds, "sliding_window": config["sliding_window"]} if is_mixed else None
+
+
+def _upper_layer_types(config: Config) -> list[str]:
+    layers = config["num_hidden_layers"]
+    slides = config.get("use_sliding_window", True) and config.get("sliding_window")
+    first = config["max_window_layers"] if slides else layers
+    derived = ["sliding_attention" if number >= first else "full_attention" for number in range(layers)]
+    return config.get("layer_types") or derived
+
+
+def scaling_kind(config: Config) -> str:
+    scaling = config.get("rope_scaling") or {}
+    return scaling.get("rope_type") or scaling.get("type") or "default"

@@ -18,13 +18,17 @@ class Rope:
     def __init__(self, config: Config, head_dim: int) -> None:
         settings = rope_settings(config)
         self.kind = settings["type"]
-        self.dims = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+        share = settings.get("partial_rotary_factor", 1.0)
+        self.dims = head_dim if self.kind == "proportional" else int(head_dim * share)
         self.limit: int | None = None
         """LongRoPE only: a sequence longer than this takes the long factors at every position."""
         self._settings = settings
         self._head_dim = head_dim
         self._interleaved = bool(config.get("rope_traditional"))
         periods = _periods(settings["rope_theta"], self.dims)
+        if self.kind == "proportional":
+            # The slowest pairs stand still.
+            periods[int(head_dim * share) // 2 :] = np.inf
         if self.kind == "longrope":
             self.limit = settings["original_max_position_embeddings"]
             self._short = self._table(*_longrope(settings, periods, "short"))
@@ -87,6 +91,8 @@ def rope_settings(config: Config) -> Config:
     settings = {key: value for key, value in settings.items() if value is not None}
     settings.setdefault("original_max_position_embeddings", settings.get("max_position_embeddings"))
     kind = settings.get("type") or settings.get("rope_type") or "default"
+    if kind == "proportional":
+        settings |= {key: value for key, value in (nested or {}).items() if key == "partial_rotary_factor"}
     # Early Phi-3 configs call LongRoPE "su" or "yarn".
     return settings | {"type": "longrope" if kind in ("su", "yarn") and "long_factor" in settings else kind}
 
@@ -119,6 +125,8 @@ def _scaled(settings: Config, periods: np.ndarray) -> tuple[np.ndarray, float]:
             return periods, 1.0
         case "linear":
             return periods * settings["factor"], 1.0
+        case "proportional":
+            return periods * settings.get("factor", 1.0), 1.0
         case "llama3":
             turns = settings["original_max_position_embeddings"] / (2 * math.pi * periods)
             low, high = settings.get("low_freq_factor", 1.0), settings.get("high_freq_factor", 4.0)
@@ -141,9 +149,6 @@ def _yarn(settings: Config, periods: np.ndarray) -> tuple[np.ndarray, float]:
     def pair_that_turns(times: float) -> float:
         return periods.size * math.log(original / (2 * math.pi * times), settings["rope_theta"])
 
-    def gain(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     first, last = (
         pair_that_turns(settings.get("beta_fast") or 32),
         pair_that_turns(settings.get("beta_slow") or 1),
@@ -152,6 +157,17 @@ def _yarn(settings: Config, periods: np.ndarray) -> tuple[np.ndarray, float]:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * periods.size - 1)
     share = (np.arange(periods.size) - first) / (last - first or 0.001)
+    return _blend(periods, factor, share), yarn_gain(settings, factor)
+
+
+def yarn_mscale(factor: float, strength: float) -> float:
+    """Peng et al., 2023 (arXiv:2309.00071), with DeepSeek's strength."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def yarn_gain(settings: Config, factor: float) -> float:
+    """The factor on rotated queries and keys."""
     mscale, all_dims = settings.get("mscale"), settings.get("mscale_all_dim")
-    implied = gain(mscale) / gain(all_dims) if mscale and all_dims else gain(1)
-    return _blend(periods, factor, share), settings.get("attention_factor", implied)
+    if not (mscale and all_dims):
+        mscale, all_dims = 1, 0
+    return settings.get("attention_factor", yarn_mscale(factor, mscale) / yarn_mscale(factor, all_dims))

@@ -22,10 +22,11 @@ def run_recipe(
     public: bool,
     dry_run: bool,
     trust_remote_code: bool,
+    context: str | None = None,
 ) -> MadeSet:
     recipe = read_recipe(name, source)
     chosen = _chosen(recipe, variants, trust_remote_code)
-    specs = {label: _spec(variant, trust_remote_code) for label, variant in recipe.variants.items()}
+    specs = {label: _spec(variant, trust_remote_code, context) for label, variant in recipe.variants.items()}
     destination = _destination(recipe.publish, repo, public, dry_run)
     return make_set(recipe.source, output, specs, chosen, revision=recipe.revision, destination=destination)
 
@@ -46,9 +47,11 @@ def _chosen(recipe: Recipe, names: Sequence[str], trust_remote_code: bool) -> li
     return chosen
 
 
-def _spec(variant: Variant, trust_remote_code: bool) -> FolderSpec:
+def _spec(variant: Variant, trust_remote_code: bool, context: str | None) -> FolderSpec:
     # A recipe may have been downloaded with a model, so only the command's flag grants trust.
     options = replace(variant.options, trust_remote_code=trust_remote_code)
+    if not (options.context or options.cap_context):
+        options = replace(options, context=context)
     return FolderSpec(options, gates=variant.gates.given(), kv=variant.kv.given() if variant.kv else None)
 
 

@@ -16,13 +16,14 @@ _COUNTABLE = 1 << 23
 
 
 def torch_tensors(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, LazyTensor]:
-    """`shapes` describes the PyTorch model's checkpoint. A parameter that MLX drops is left out."""
+    """`shapes` describes the PyTorch model's checkpoint. A parameter that the folder lacks is left out."""
     family = family_for(checkpoint.config)
     config = family.translate_config(checkpoint)
     held = map_tensors(checkpoint.tensors, family.build(config))
     indices = {name: LazyTensor(shape, np.dtype("float32"), _indices) for name, shape in shapes.items()}
     pieces: dict[str, list[tuple[int, Span]]] = defaultdict(list)
-    tensors = {}
+    # A repaired folder holds what its source's definition in MLX drops.
+    tensors = {name: t for name, t in checkpoint.tensors.items() if name in shapes and name not in held}
     for name, mapped in map_tensors(indices, family.build(config)).items():
         if name not in held or held[name].shape != mapped.shape or not mapped.sources:
             continue

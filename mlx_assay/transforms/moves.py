@@ -48,9 +48,7 @@ class _Fusion:
     head_dim: int = 0
 
     def joined(self, parts: Iterable[mx.array]) -> mx.array:
-        return mx.concatenate(
-            [self._paired(*each, (-1, 2)) for each in zip(self.parts, parts, strict=True)]
-        )
+        return mx.concatenate([self._paired(*each, (-1, 2)) for each in zip(self.parts, parts, strict=True)])
 
     def separated(self, whole: mx.array) -> list[mx.array]:
         parts = mx.split(whole, list(accumulate(self.rows[:-1])))

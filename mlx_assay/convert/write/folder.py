@@ -29,6 +29,7 @@ from mlx_assay.convert.write.tokenizer import add_tokenizer_json
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
+from mlx_assay.transforms.tokenizer import TOKENIZER_CONFIG, kept_tokenizer_class
 from mlx_assay.units import format_bytes
 
 
@@ -109,7 +110,7 @@ def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
         job.fingerprint(),
         hashes,
         job.options.method,
-        [],
+        [transform.as_json() for transform in job.plan.transforms],
         weights.tensors,
         rounding_device(),
     )
@@ -127,7 +128,7 @@ def _final_weights(job: Job, work: Path) -> Mapping[str, LazyTensor]:
 
 
 def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
-    """Copy the tokenizer and other small files. Only a harmful BOM and missing stop ids are changed."""
+    """Copy the tokenizer and other small files. Only a harmful BOM, stop ids and a class may change."""
     for name in plan.companions:
         source, target = checkpoint.source.path(name), folder / name
         check_companion(checkpoint.source, name)
@@ -135,6 +136,8 @@ def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
         if name == GENERATION_CONFIG and (hidden := hidden_stop_ids(checkpoint)):
             settings = checkpoint.json(name)
             write_json(target, settings | {EOS_KEY: eos_ids(settings) + hidden})
+        elif name == TOKENIZER_CONFIG and (changed := kept_tokenizer_class(checkpoint, plan.config)):
+            write_json(target, checkpoint.json(name) | changed)
         elif has_harmful_bom(checkpoint.source, name):
             target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
         else:

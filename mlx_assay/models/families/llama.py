@@ -63,4 +63,6 @@ def deviations(config: Config) -> Iterator[Deviation]:
     return decoder_deviations(config, reads_window=not all_slide)
 
 
-FAMILY = Family(("llama", "mistral"), build, translate_config, stock_differences=deviations, splits=True)
+FAMILY = Family(
+    ("llama", "mistral"), build, translate_config, stock_differences=deviations, splits=True, shards=True
+)

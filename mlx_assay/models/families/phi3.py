@@ -50,4 +50,6 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     return spelled_out(checkpoint, _DEFAULTS)
 
 
-FAMILY = Family(("phi3",), Phi3, translate_config, stock_differences=decoder_deviations, splits=True)
+FAMILY = Family(
+    ("phi3",), Phi3, translate_config, stock_differences=decoder_deviations, splits=True, shards=True
+)

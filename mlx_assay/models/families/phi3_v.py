@@ -15,9 +15,9 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.checkpoint.config import CONTEXT_LIMIT
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.errors import InputError
-from mlx_assay.models.decoder_config import decoder_deviations
+from mlx_assay.models.decoder_config import LONGROPE_SETS, decoder_deviations
 from mlx_assay.models.families import phi3
 from mlx_assay.models.families.clip import VisionTower, sanitize_tower
 from mlx_assay.models.family import Deviation, Family
@@ -181,19 +181,20 @@ def translate_config(checkpoint: Checkpoint) -> Config:
 
 
 def deviations(config: Config) -> Iterator[Deviation]:
-    words = "prepares images differently, and puts their tiles in the wrong order if two or more are in a row"
+    # No setting mends it. One crop would avoid the tiles, but the processor's code drops the token.
+    words = "drops the BOS token after an image, and misorders its tiles if two or more are in a row"
     yield Deviation("image-tiles", "mlx-vlm", words)
     if _tower(config) != _VIT_L_14_336:
         words = "opens Phi-3-Vision only with a ViT-L/14 tower, and this one differs"
         yield Deviation("tower-size", "mlx-vlm", words)
     rope = rope_settings(config)
     if rope["type"] == "longrope":
-        if rope["short_factor"] != rope["long_factor"] and CONTEXT_LIMIT not in config:
+        crosses = context_length(config) > rope["original_max_position_embeddings"]
+        if rope["short_factor"] != rope["long_factor"] and crosses:
             words = "keeps its cache, which LongRoPE's long factors make stale, when a sequence grows"
             yield Deviation("longrope-cache", "mlx-vlm", words, rope["original_max_position_embeddings"])
-        # Unlike mlx-lm, mlx-vlm does take the short factors for a short sequence.
-        config = config | {"rope_scaling": rope | {"short_factor": rope["long_factor"]}}
-    yield from decoder_deviations(config, "mlx-vlm")
+    # Unlike mlx-lm, mlx-vlm does take the short factors for a short sequence.
+    yield from (found for found in decoder_deviations(config, "mlx-vlm") if found.id != LONGROPE_SETS)
 
 
 def reference(checkpoint: Checkpoint) -> Any:

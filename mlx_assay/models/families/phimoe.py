@@ -151,4 +151,5 @@ FAMILY = Family(
     reference=reference,
     stock_differences=decoder_deviations,
     splits=True,
+    shards=True,
 )

@@ -20,6 +20,8 @@ from mlx_assay.models.decoder import CausalLM
 from mlx_assay.models.parts.ranges import PART_FILE, LayerRange, depth_of, is_tied, read_part_file
 from mlx_assay.models.registry import family_for
 
+_EMBEDDINGS = ("embed_tokens", "word_embeddings")
+
 
 class StockLayers(nn.Module):
     def __init__(self, whole: nn.Module, held: LayerRange) -> None:
@@ -30,8 +32,8 @@ class StockLayers(nn.Module):
         for index, layer in enumerate(whole.model.layers):
             if index not in held.layers:
                 whole.model.layers[index] = _Gap(layer, self._incoming if index < held.layers.start else None)
-        if "embed_tokens" not in whole.model:
-            whole.model.embed_tokens = _NoEmbedding()
+        if whole.model.keys().isdisjoint(_EMBEDDINGS):
+            whole.model.embed_tokens = whole.model.word_embeddings = _NoEmbedding()
         if not held.is_last:
             # It is never reached, but a model may look it up before it runs the layers.
             whole.lm_head = nn.Identity()

@@ -71,7 +71,7 @@ class LayerRange:
     def holds(self, name: str, tied: bool) -> bool:
         if (layer := layer_of(name)) is not None:
             return layer in self.layers
-        if name.startswith("model.embed_tokens."):
+        if name.startswith(("model.embed_tokens.", "model.word_embeddings.")):
             return self.is_first or (tied and self.is_last)
         return self.is_first if name.startswith("model.vision_embed_tokens.") else self.is_last
 

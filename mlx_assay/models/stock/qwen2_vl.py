@@ -3,6 +3,7 @@
 from mlx_assay.checkpoint import Config
 from mlx_assay.models.fixes import (
     Fixes,
+    tower_named_as_model,
 )
 
 
@@ -13,4 +14,4 @@ def flattened(config: Config) -> Config:
     return {key: value for key, value in flat.items() if key not in ("text_config", "rope_parameters")}
 
 
-FIXES = Fixes(spell_for_vlm=flattened)
+FIXES = Fixes(spell_for_vlm=lambda config: flattened(tower_named_as_model(config)))

@@ -8,6 +8,7 @@ from mlx_assay.models.fixes import (
     Fixes,
     Shapes,
     Weights,
+    tower_named_as_model,
 )
 
 
@@ -27,4 +28,4 @@ def deviations(config: Config) -> Iterator[Deviation]:
     yield Deviation("gelu-form", "mlx-vlm", words, tolerance=SMALL_ERROR)
 
 
-FIXES = Fixes(relayout=relayout, deviations=deviations)
+FIXES = Fixes(spell_for_vlm=tower_named_as_model, relayout=relayout, deviations=deviations)

@@ -5,15 +5,19 @@ The general deviations are found by comparing the config's keys with those that 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
+from mlx_assay.models.decoder_config import longrope_sets, yarn_deviations
 from mlx_assay.models.family import Deviation, Family
-from mlx_assay.models.fixes import fixes_for, sliding_window
+from mlx_assay.models.fixes import fixes_for, scaling_kind, sliding_window
 from mlx_assay.models.text.config import stock_config
+from mlx_assay.transforms.retype import OTHER_YARN
+from mlx_assay.transforms.transform import REPAIRED_FROM
 from mlx_assay.upstream.mlx_lm.definitions import definition, keys_used, require_definition
 from mlx_assay.upstream.source_text import transformers_defaults
 
@@ -60,9 +64,10 @@ def _deviations(config: Config) -> Iterator[Deviation]:
     if "text_config" in config:
         return
     fixes, defaults = fixes_for(config["model_type"]), transformers_defaults(config["model_type"])
-    yield from (found for found in fixes.deviations(defaults | config) if found.runtime == "mlx-lm")
+    own = [found for found in fixes.deviations(defaults | config) if found.runtime == "mlx-lm"]
     general = _ignored_settings(config, defaults, fixes.only_scaling)
-    yield from (found for found in general if found.id not in fixes.overrides)
+    for found in (*own, *(found for found in general if found.id not in fixes.overrides)):
+        yield replace(found, repair=fixes.repair(defaults | config)) if found.id in fixes.mends else found
 
 
 def _ignored_settings(config: Config, defaults: Config, only_scaling: str | None) -> Iterator[Deviation]:
@@ -71,16 +76,15 @@ def _ignored_settings(config: Config, defaults: Config, only_scaling: str | None
         yield Deviation("rope-theta", "mlx-lm", "ignores rope_theta, and takes 10,000")
     if "sliding_window" in defaults and not used & _WINDOW_KEYS:
         yield from sliding_window(defaults | config)
-    if isinstance(scaling := config.get("rope_scaling"), dict) and "rope_parameters" in defaults:
-        kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    scaling = config.get("rope_scaling") or (config.get("rope_parameters") or {}).get("full_attention")
+    if isinstance(scaling, dict) and ("rope_parameters" in defaults or REPAIRED_FROM in config):
+        kind = scaling_kind({"rope_scaling": scaling})
         if kind != "default" and not (used & _SCALING_KEYS and only_scaling in (None, kind)):
             yield Deviation("rope-scaling", "mlx-lm", f"ignores this model's {kind} RoPE scaling")
-        elif kind == "longrope" and scaling.get("short_factor") != scaling.get("long_factor"):
-            yield Deviation(
-                "longrope-short-factors", "mlx-lm", "uses LongRoPE's long factors for short texts too"
-            )
-        elif kind == "yarn" and (scaling.get("attention_factor") or scaling.get("truncate") is False):
-            yield Deviation("yarn-settings", "mlx-lm", "ignores YaRN's attention_factor and truncate")
+        elif kind == "longrope":
+            yield from longrope_sets(config | {"rope_scaling": scaling})
+        elif kind in ("yarn", OTHER_YARN):
+            yield from yarn_deviations(config, scaling)
     if config.get("partial_rotary_factor") not in (None, 1) and not used & _PARTIAL_KEYS:
         yield Deviation("partial-rotary", "mlx-lm", "ignores partial_rotary_factor, and takes 1")
     for key in ("hidden_act", "hidden_activation", "activation_function"):

@@ -23,7 +23,7 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     if config["model_type"] in transformers.CONFIG_MAPPING:
         config = _with_defaults(config, definition)
     config = portable_config(dataclasses.replace(checkpoint, config=config))
-    model_type, text, vision = config["model_type"], config.get("text_config"), config.get("vision_config")
+    model_type, text = config["model_type"], config.get("text_config")
     if isinstance(text, dict):
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
         if "mrope_section" in rope:
@@ -31,9 +31,6 @@ def translate_config(checkpoint: Checkpoint) -> Config:
             text["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"} | {"type": kind}
         if "rope_local_base_freq" in text and "rope_theta" in text:
             text["rope_global_base_freq"] = text["rope_theta"]
-    # mlx-vlm knows the tower of every Qwen model by the name that transformers 4 gave it.
-    if model_type.startswith("qwen") and vision and vision.get("model_type") == f"{model_type}_vision":
-        vision["model_type"] = model_type
     return fixes_for(model_type).spell_for_vlm(config)
 
 

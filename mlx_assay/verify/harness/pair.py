@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,10 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
-from mlx_assay.checkpoint.config import CONTEXT_LIMIT
+from mlx_assay.checkpoint.config import CONTEXT_LIMIT, context_length, is_length
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import read_text
-from mlx_assay.convert.options import Options
+from mlx_assay.convert.options import WHOLE_CONTEXT, Options
 from mlx_assay.convert.record import RECORD, Record, read_record
 from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
 from mlx_assay.errors import InputError
@@ -22,6 +22,9 @@ from mlx_assay.models.assembly import with_head_settled
 from mlx_assay.models.family import Role
 from mlx_assay.models.mapping import MappedTensor, map_tensors
 from mlx_assay.models.registry import family_for
+from mlx_assay.models.repairs import Takes
+from mlx_assay.transforms import Transform
+from mlx_assay.upstream.source_text import transformers_defaults
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition
 from mlx_assay.verify.harness.parameters import Parameter, as_parameter
 from mlx_assay.verify.harness.streamed import Layout, Read, StreamedModel
@@ -34,7 +37,7 @@ Build = Callable[[Config], nn.Module]
 class ModelPair:
     folder: Checkpoint
     source: SourceModel
-    """In float32, with any adapter merged, and with its weights under the MLX model's names."""
+    """In float32, with any adapter merged and the folder's transforms replayed, under MLX's names."""
 
     def role(self, path: str) -> Role:
         return self.source.family.role(path)
@@ -140,12 +143,36 @@ def open_pair(folder: Checkpoint, source: Source) -> ModelPair:
     record = _record(folder)
     adapter = record.options.get("adapter") if record else None
     # In float32, decoding a quantized source and merging an adapter round nothing away.
-    options = Options(
-        dtype="float32",
-        adapter=adapter if isinstance(adapter, str) else None,
-        cap_context=CONTEXT_LIMIT in folder.config,
-    )
-    return ModelPair(folder, map_checkpoint(float_source(source, None, options), options))
+    options = Options(dtype="float32", adapter=adapter if isinstance(adapter, str) else None)
+    checkpoint = float_source(source, None, options)
+    return ModelPair(folder, map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options)))
+
+
+def _as_converted(
+    folder: Checkpoint, record: Record | None, source: Checkpoint, options: Options
+) -> tuple[Options, Takes]:
+    """The folder's context, and which repairs it has. Without a record, its config tells.
+
+    Only their names are taken from a record. Their values are derived again, so that a record cannot make
+    a fault right.
+    """
+    if record:
+        context, cap = record.options.get("context"), record.options.get("cap_context") is True
+        recorded = [transform.get("id") for transform in record.transforms]
+    else:
+        context, cap = folder.config.get(CONTEXT_LIMIT), False
+    if context != WHOLE_CONTEXT and not (is_length(context) and context <= _most(source)):
+        context = None
+
+    def takes(transform: Transform) -> bool:
+        return transform.id in recorded if record else transform.shows_in(folder.config)
+
+    return replace(options, context=context, cap_context=cap), takes
+
+
+def _most(source: Checkpoint) -> int:
+    """A source may leave its context to transformers' default."""
+    return context_length(transformers_defaults(str(source.config.get("model_type"))) | source.config)
 
 
 def _record(folder: Checkpoint) -> Record | None:
