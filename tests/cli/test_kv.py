@@ -122,7 +122,8 @@ def test_another_models_cache_is_refused_by_name(llama, file, tmp_path):
     )
     succeeds("kv", "save", llama, "--prompt", OPENING, "-o", file)
     resume = ("--prompt", REST, "--prompt-cache", file)
-    assert f"made with {llama}, and not with those now in {tuned}" in refusal("generate", tuned, *resume)
+    # The file holds the folder's path from the working folder, which may be anywhere.
+    assert f"{llama.name}, and not with those now in {tuned}" in refusal("generate", tuned, *resume)
     assert reply(copied, *resume[1:]) == reply(llama, *resume[1:])
 
     caches = stock.load_prompt_cache(file)
