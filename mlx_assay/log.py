@@ -21,11 +21,15 @@ def printable(text: str) -> str:
     return text.translate(_CONTROL_CHARACTERS)
 
 
+def without_tokens(text: str) -> str:
+    return _TOKEN.sub("hf_…", text)
+
+
 class _Terminal(logging.Handler):
     """Unlike a StreamHandler, it follows `sys.stderr` when a progress bar or a program replaces that."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(_TOKEN.sub("hf_…", self.format(record))), file=sys.stderr, flush=True)
+        print(printable(without_tokens(self.format(record))), file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("mlx_assay")

@@ -6,6 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.devices.mlx_checks import checks_to_run
+from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.parts.ranges import PART_FILE
 
@@ -23,5 +25,6 @@ def load_model(folder: str | Path, *, layers: range | None = None) -> nn.Module:
         from mlx_assay.models.parts.model import lazy_part
 
         model = lazy_part(checkpoint, layers)
+    choose_device(lambda: checks_to_run(model))
     mx.eval(model.parameters())
     return model

@@ -6,6 +6,8 @@ import numpy as np
 from mlx.utils import tree_map
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from mlx_assay.devices.mlx_checks import checks_to_run
+from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.kernels import expand_packed, multiply_packed
 
 # Past this many tokens, expanding rows once for the BLAS beats unpacking them for each token.
@@ -54,7 +56,11 @@ def _float_layer(layer: nn.Module) -> nn.Module:
 
 
 def tune_for_device(model: nn.Module) -> nn.Module:
-    """On a CPU, run a model in float32 with the layers below. They evaluate at once and have no gradient."""
+    """On a CPU, run a model in float32 with the layers below. They evaluate at once and have no gradient.
+
+    A GPU is first checked on this model's kinds of layer. If it fails, MLX uses the CPU from then on.
+    """
+    choose_device(lambda: checks_to_run(model))
     if mx.default_device() == mx.cpu:
         model.set_dtype(mx.float32)
         model.update_modules(tree_map(_tuned, model.leaf_modules(), is_leaf=nn.Module.is_module))

@@ -9,13 +9,14 @@ the source. GPTAQ (arXiv 2504.02692) calls this objective asymmetric calibration
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from mlx_assay.devices.torch_operations import spot_checks
 from mlx_assay.quantize.calibration.matmuls import Group, Interceptor, Matmul, multiply, narrowed
 from mlx_assay.quantize.calibration.replay import Replay, find_stages, find_writers
 from mlx_assay.quantize.calibration.target import Rounded, Target, in_layer, slabs
@@ -31,6 +32,9 @@ _FORWARD, _BACKWARD, _QUANTIZING = 0.12, 0.25, 0.63
 # The share of the fitted correction that is applied. All of it would fit the text's accidents too.
 CORRECTION = 0.5
 
+# GPTQ makes very many small calls, and watching slows each. So on a GPU one block in this many is checked.
+_CHECKED_BLOCKS = 8
+
 Keep = Callable[[Target, list[Rounded]], None]
 
 
@@ -43,28 +47,33 @@ def quantize_model(
     advance: Callable[[float], None],
 ) -> None:
     """Keep each target that the text reaches in `folder`, going on from whatever a killed run left there."""
-    work = Workspace(folder, reference.device)
+    work, checked = Workspace(folder, reference.device), spot_checks(reference.device)
+    work.claim()
     # A step is a block of the backward pass, or the tables, or a block of the last pass.
     done, states = work.load("position") or (0, None)
     count = max(len(reference.blocks), 1)
     shares = [*[_BACKWARD / count] * count, 0, *[_QUANTIZING / count] * count]
     left = _FORWARD + sum(shares[done:])
-    replay = Replay(reference, windows, work, lambda share: advance(_FORWARD * share / left))
-    head = HeadFisher(replay)
+    with checked:
+        replay = Replay(reference, windows, work, lambda share: advance(_FORWARD * share / left))
+        head = HeadFisher(replay)
     layers, states = replay.layers, states or head.gradients
     for step, layer in enumerate([*reversed(layers), None, *layers]):
         if step < done:
             continue
         if layer is None:
-            states = _quantize_tables(replay, head, in_layer(targets, None), states, work)
+            with checked:
+                states = _quantize_tables(replay, head, in_layer(targets, None), states, work)
         elif step < len(layers):
-            fisher = block_factors(replay, layer, in_layer(targets, layer), states).outputs
+            with checked:
+                fisher = block_factors(replay, layer, in_layer(targets, layer), states).outputs
             work.save(f"fisher-{layer}", {name: (each.sums, each.counts) for name, each in fisher.items()})
         else:
             if not replay.continues[layer]:
                 states = [hidden.float() for hidden in replay.inputs(layer)]
             fisher = {name: Hessian(*parts) for name, parts in work.load(f"fisher-{layer}").items()}
-            quantize_block(replay, layer, in_layer(targets, layer), fisher, states, work.keep)
+            with checked if layer in (*layers[::_CHECKED_BLOCKS], layers[-1]) else nullcontext():
+                quantize_block(replay, layer, in_layer(targets, layer), fisher, states, work.keep)
         work.save("position", (step + 1, states))
         advance(shares[step] / left)
         if step > len(layers):

@@ -82,8 +82,10 @@ class HeadFisher:
         for some, result in zip(*chunks, strict=True):
             probabilities = some.softmax(-1)
             # Each token takes the signs from another place, which costs far less than drawing its own.
-            starts = torch.randint(vocabulary, (len(some),), generator=self._generator).to(some.device)
-            torch.index_select(signs.unfold(0, vocabulary, 1), 0, starts, out=result)
+            starts = torch.randint(vocabulary, (len(some),), generator=self._generator).tolist()
+            # Not through `unfold`: MPS would copy that view, of vocabulary × vocabulary elements.
+            for row, start in zip(result, starts, strict=True):
+                row.copy_(signs[start : start + vocabulary])
             result.mul_(probabilities.sqrt())
             total = result.sum(-1, keepdim=True)
             if not total.isfinite().all():

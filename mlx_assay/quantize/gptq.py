@@ -124,7 +124,8 @@ def _compensated(errors: Tensor, cholesky: Cholesky, now: slice) -> Tensor:
     They are rounded together, so each passes on its share before it is rounded.
     """
     owed = cholesky.shares[:, : now.start, now].mT @ errors[:, : now.start]
-    shares = cholesky.shares[:, now, now].mT
+    # MPS in PyTorch 2.11 copies a strided view, and then reads the copy at the view's offset.
+    shares = cholesky.shares[:, now, now].clone().mT
     return errors[:, now] + torch.linalg.solve_triangular(shares, owed, upper=False, unitriangular=True)
 
 

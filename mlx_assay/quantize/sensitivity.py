@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mlx_assay.devices.torch_operations import spot_checks
 from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
@@ -33,6 +34,17 @@ def measure(
     advance: Callable[[float], None],
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each target that the text reaches. `folder` takes the activations meanwhile."""
+    with spot_checks(reference.device):
+        return _measure(reference, windows, targets, folder, advance)
+
+
+def _measure(
+    reference: Reference,
+    windows: list[list[int]],
+    targets: Sequence[Target],
+    folder: Path,
+    advance: Callable[[float], None],
+) -> dict[str, Sensitivity]:
     device = reference.device
     replay = Replay(reference, windows, Workspace(folder, device), lambda share: advance(_FORWARD * share))
     head = HeadFisher(replay)
@@ -46,7 +58,8 @@ def measure(
             # An error is uniform over a step, and the KL is half of the quadratic form.
             squares = (groups.amax(-1) - groups.amin(-1)).square() / (12 * 2 * replay.tokens)
             for method, (rows, columns) in costs.items():
-                ranked = columns.unflatten(-1, (-1, size)).sort(descending=True).values
+                # MPS has sorted strided views as if they were contiguous (pytorch issue 175187).
+                ranked = columns.contiguous().unflatten(-1, (-1, size)).sort(descending=True).values
                 if method == "calibrated":
                     # A fitted grid puts a level on the one weight of a group that outweighs the rest.
                     ranked[..., 0] = ranked[..., 1]

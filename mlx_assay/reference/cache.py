@@ -17,6 +17,8 @@ from mlx_assay.disk import cache_folder, is_out_of_room, locked, remove_tree, wr
 from mlx_assay.errors import InputError
 from mlx_assay.macos import allow_open_files
 
+FROM_GPU = "gpu-"
+"""The start of the key of what a GPU computed. The CPU never takes such an entry for its own."""
 _CHECKSUMS = "checksums.json"
 _BOUND_VARIABLE, _DEFAULT_GB = "MLX_ASSAY_CACHE_GB", 4
 # A draft is locked a moment after it is made.
@@ -74,6 +76,12 @@ class ReferenceCache:
             draft.folder = draft.folder.rename(self._root / key)
         self._held[key] = draft
 
+    def disown(self, prefix: str) -> None:
+        """No run reads the entries whose keys start so again. They go once no run is using them."""
+        self._held = {key: arrays for key, arrays in self._held.items() if not key.startswith(prefix)}
+        for checksums in self._root.glob(f"{prefix}*/{_CHECKSUMS}"):
+            checksums.unlink(missing_ok=True)
+
 
 def _checksums(entry: Path, key: str) -> dict[str, int]:
     """CRC-32 finds damage at several gigabytes a second. Nobody forges their own cache."""
@@ -122,7 +130,7 @@ def _trim(root: Path, bound: float) -> None:
                 surplus = time.time() - entry.stat().st_mtime > _ABANDONED_SECONDS
             else:
                 bound -= sum(file.stat().st_size for file in entry.glob("[!.]*.npy"))
-                surplus = bound < 0
+                surplus = bound < 0 or not (entry / _CHECKSUMS).exists()
             if surplus:
                 _evict(entry)
 

@@ -5,17 +5,22 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, nullcontext, suppress
+from copy import copy
+from operator import itemgetter
 from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.devices.confirm import confirmed_on_cpu
+from mlx_assay.devices.mlx_checks import USUAL_PACKING, model_checks
+from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.disk import user_path, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.macos import awake
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
-from mlx_assay.reference.cache import reference_cache
+from mlx_assay.reference.cache import FROM_GPU, reference_cache
 from mlx_assay.runtimes.process import start_early
 from mlx_assay.verify.assembly import assemble_report
 from mlx_assay.verify.checks.table import CHECKS, Check, run_checks
@@ -33,6 +38,8 @@ from mlx_assay.verify.report.schema import (
     read_report,
 )
 from mlx_assay.verify.verdict import verdict
+
+_WITHOUT_ARITHMETIC = ("structure", "tokenizer", "settings", "config")
 
 
 class CheckCouldNotRun(InputError):
@@ -93,6 +100,17 @@ def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")
     if runtime := context.pair.source.family.runtime:
         start_early(runtime, context.options.trust_remote_code)
+    choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
+    # The second is for the CPU, and holds nothing that a GPU computed.
+    contexts = [context, copy(context)]
+    report, _ = confirmed_on_cpu(
+        lambda: _examine(contexts.pop(0), checks), itemgetter(1), lambda: context.cache.disown(FROM_GPU)
+    )
+    return report
+
+
+def _examine(context: Context, checks: Sequence[Check]) -> tuple[Report, list[tuple[str, str]]]:
+    """The report, and those of its failures that a device's arithmetic could have caused."""
     stamp = source_stamp(context.pair.source.checkpoint.source.id)
     with closing(context), ThreadPoolExecutor(1) as pool, _quiet_transformers():
         hashing = pool.submit(lambda: context.files)
@@ -101,7 +119,9 @@ def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
         result = verdict(findings)
         if result.status == "error":
             raise CheckCouldNotRun(result.text)
-        return assemble_report(context, findings, result, stamp)
+        computed = (finding for finding in findings if finding.check not in _WITHOUT_ARITHMETIC)
+        failures = [(finding.check, finding.place) for finding in computed if finding.status == "failed"]
+        return assemble_report(context, findings, result, stamp), failures
 
 
 @contextmanager

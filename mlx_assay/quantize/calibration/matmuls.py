@@ -113,7 +113,8 @@ class Interceptor:
     def product(self, inputs: Tensor, weight: Tensor) -> Tensor:
         if weight.ndim == 3:
             return torch.stack([self.product(*pair) for pair in zip(inputs, weight, strict=True)])
-        key = (weight.data_ptr(), weight.shape, weight.stride())
+        # On MPS a storage's pointer is a buffer's handle, so a sum of it and an offset is not unique.
+        key = (weight.untyped_storage().data_ptr(), weight.storage_offset(), weight.shape, weight.stride())
         if key not in self.matmuls:
             self.matmuls[key] = self._locate(weight)
         return self.handler(self.matmuls[key], inputs)

@@ -60,5 +60,5 @@ class Rounded(NamedTuple):
     biases: Tensor
 
     def values(self) -> Tensor:
-        groups = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
+        groups = self.codes.unflatten(-1, (self.scales.shape[-1], -1)).float()
         return torch.addcmul(self.biases[..., None], groups, self.scales[..., None]).flatten(-2)

@@ -27,6 +27,15 @@ class Workspace:
         path = self.folder / f"{name}.pt"
         return torch.load(path, self._device, weights_only=True) if path.is_file() else None
 
+    def claim(self) -> None:
+        """Drop what another device has left: that one may since have been found wrong."""
+        if self.load("device") != str(self._device):
+            # The position goes first, so that a kill here cannot leave one without its results.
+            self.discard("position")
+            for path in (*self.folder.glob("[!.]*.pt"), *self.folder.glob("[!.]*.npy")):
+                path.unlink()
+            self.save("device", str(self._device))
+
     def discard(self, name: str) -> None:
         (self.folder / f"{name}.pt").unlink(missing_ok=True)
 

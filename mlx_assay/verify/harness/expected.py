@@ -14,9 +14,10 @@ import torch
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.text import json_sha256
+from mlx_assay.devices.torch_gpu import CPU, offered_gpu, trusted_device
 from mlx_assay.errors import InputError
 from mlx_assay.log import progress
-from mlx_assay.reference.cache import Arrays, ReferenceCache
+from mlx_assay.reference.cache import FROM_GPU, Arrays, ReferenceCache
 from mlx_assay.reference.model import Reference, open_reference
 from mlx_assay.tasks.probes import Probe
 
@@ -42,9 +43,13 @@ class Expected:
         self._source, self._cache, self._trusted = source, cache, trust_remote_code
         self._key = [FORMAT, __version__, version("torch"), version("transformers"), source.fingerprint()]
         self._key.append(source.config)
+        self._prefix = "" if trusted_device(0) == CPU else FROM_GPU
+        if offered_gpu() and not self._prefix:
+            cache.disown(FROM_GPU)
 
     def get(self, requests: Sequence[Recording]) -> list[Arrays]:
         keys = [json_sha256([*self._key, request.probe.digest(), *request[1:]])[:32] for request in requests]
+        keys = [self._prefix + key for key in keys]
         missing = {
             key: wanted for key, wanted in zip(keys, requests, strict=True) if not self._cache.get(key)
         }
