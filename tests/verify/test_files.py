@@ -122,6 +122,7 @@ FAILURES = [
     ("llama", PIPELINE, {"added_tokens.4.rstrip": True}, "tokenizer", "rstrip"),
     ("llama", PIPELINE, {"added_tokens.4.id": 310}, "tokenizer", "added tokens"),
     ("llama", PIPELINE, {"truncation": CUT}, "tokenizer", "truncation"),
+    ("llama", PIPELINE, {"post_processor.type": "Other"}, "tokenizer", "Swift"),
     ("llama", PIPELINE, {"model": 3}, "tokenizer", "damaged"),
     ("llama", PIPELINE, GONE, "tokenizer", "missing"),
     ("llama", SETTINGS, {"bos_token": "<pad>"}, "tokenizer", "bos_token"),

@@ -61,6 +61,8 @@ class ConfigComparison:
         """The same, spelled for the stock runtime and with any repair."""
         if pair.is_text_only:
             self.wanted = self.original = {k: v for k, v in self.original.items() if k != "vision_config"}
+        elif self.folder["model_type"] != self.original["model_type"]:
+            self.original = self.wanted
         self.runtime = family_for(self.folder).runtime
         self.keys = [key for key in differing_keys(self.folder, self.wanted) if key[-1] != EOS_KEY]
         self.arguments = readings.by_stock_runtime(self.runtime)
@@ -161,7 +163,7 @@ class ConfigComparison:
 
     def _is_understood(self, key: Key) -> bool:
         """Whether a reader takes this key, and so has shown that the new value means the same."""
-        if _is_inert(key) or not set(key).isdisjoint((*ROPE_KEYS, "rope_theta")):
+        if _is_inert(key) or not set(key[:2]).isdisjoint((*ROPE_KEYS, "rope_theta")):
             return True
         readers = (readings.by_transformers, self.arguments)
         ours, theirs = ([self._reading(r, config) for r in readers] for config in (self.folder, self.wanted))

@@ -65,6 +65,8 @@ def _tokenizer(context: Context) -> Iterator[Finding]:
             "tokenizer", "tokenizer", "The tokenizer is missing or damaged. Copy in the source's files."
         )
         return
+    if not names and type(ours.tokenizer) is type(context.tokenizer):
+        return
     theirs = LoadedTokenizer(source, context.tokenizer)
     findings = list(loaded_findings(ours, theirs))
     yield from findings

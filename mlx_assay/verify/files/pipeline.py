@@ -14,12 +14,14 @@ from mlx_assay.verify.diagnose.config import described, differences
 from mlx_assay.verify.finding import Finding, failed
 
 _AWKWARD = "  two spaces,\ttab\r\n\n1234567.89 ÀÉ e\u0301 ﬁ 🙂 UPPER lower 's <b> . "
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_FIRST, _SECOND = ({"Sequence": {"id": name, "type_id": index}} for index, name in enumerate("AB"))
 _PART_NAMES = {"vocab": "token ids", "added_tokens": "added tokens"}
 _BEHAVIOUR = ("clean_up_tokenization_spaces", "split_special_tokens")
 # These act only where a caller pads or truncates.
 _BATCHING = ("model_max_length", "padding_side", "truncation_side", "model_input_names")
 # Saving a tokenizer adds or drops these. They tell of the saving, or repeat what tokenizer.json holds.
-_OF_SAVING = ("name_or_path", "is_local", "local_files_only", "backend", "chat_template", "processor_class")
+_OF_SAVING = ("name_or_path", "is_local", "local_files_only", "backend", "chat_template")
 _REPEATED = ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "vocab_size")
 _ENDS = ("add_bos_token", "add_eos_token")
 _MLX_LM_KEYS = ("chat_template_type", "tool_parser_type")
@@ -51,7 +53,11 @@ class LoadedTokenizer:
         # The library numbers these anew, and Swift takes the file's word.
         full["added_tokens"] = written.get("added_tokens") or []
         full["model"]["vocab"] = written["model"]["vocab"]
-        return _parts(full)
+        # The library knows a step by its fields, and Swift by its type.
+        types = {part: written[part].get("type") for part in _STEPS if isinstance(written.get(part), dict)}
+        return _parts(full) | {
+            "type": {part: kind for part, kind in types.items() if kind != full[part]["type"]}
+        }
 
     @cached_property
     def settings(self) -> Config:
@@ -121,11 +127,14 @@ def _stored_pipeline(ours: LoadedTokenizer, theirs: LoadedTokenizer) -> Iterator
     ]
     # A tokenizer written in Python has no pipeline beyond its vocabulary to hold the file against.
     got = {part: got[part] for part in wanted}
+    # A class moves work between these two, so one from each side is neither pipeline.
+    if not {"normalizer", "pre_tokenizer"}.isdisjoint(resaved):
+        wanted = wanted | {part: theirs.loaded[part] for part in ("normalizer", "pre_tokenizer")}
     if cause := _other_part(got, wanted | {part: got[part] for part in resaved}):
         yield _fault(f"tokenizer.json, which Swift reads as it stands, has {cause}")
     elif resaved:
         yield _warning(
-            f"tokenizer.json has the {' and '.join(_PART_NAMES.get(part, part) for part in resaved)} that "
+            f"tokenizer.json has the {', '.join(_PART_NAMES.get(part, part) for part in resaved)} that "
             "transformers builds, where the source's file has another. Swift follows the file."
         )
 
@@ -139,6 +148,9 @@ def _stored_settings(ours: LoadedTokenizer, theirs: LoadedTokenizer) -> Iterator
     def is_harmless(key: str) -> bool:
         if key in _OF_SAVING or key.endswith("_file") or key in _MLX_LM_KEYS:
             return True
+        # Saving a processor adds its class's name, and saving the tokenizer alone may drop it.
+        if key == "processor_class":
+            return key not in got or key not in wanted
         if key in got:
             return got[key] == theirs.settings.get(key) or (not got[key] and not theirs.settings.get(key))
         return key in _REPEATED or (
@@ -214,12 +226,10 @@ def _parts(pipeline: Config) -> Config:
         "vocab": model.pop("vocab"),
         "merges": model.pop("merges", None),
         "model": model,
+        "type": {},
         "added_tokens": {str(token["id"]): token for token in pipeline["added_tokens"]},
         **{part: pipeline[part] for part in ("truncation", "padding")},
-        **{
-            part: _steps(part, pipeline[part])
-            for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder")
-        },
+        **{part: _steps(part, pipeline[part]) for part in _STEPS},
     }
 
 
@@ -233,10 +243,8 @@ def _steps(part: str, step: Config | None) -> list[Config]:
     # After the model, ByteLevel's flags move only offsets.
     if step["type"] == "ByteLevel" and part in ("post_processor", "decoder"):
         return [{"type": "ByteLevel"}] if part == "decoder" else []
-    if step["type"] == "TemplateProcessing":
-        pieces = [[piece.get("Sequence", {}).get("id") for piece in step[key]] for key in ("single", "pair")]
-        if pieces == [["A"], ["A", "B"]]:
-            return []
+    if (step.get("single"), step.get("pair")) == ([_FIRST], [_FIRST, _SECOND]):
+        return []
     return [{key: value for key, value in step.items() if key != "trim_offsets"}]
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -27,7 +28,8 @@ _LARGEST_TABLE = 1 << 16
 
 def read(reader: Callable[[Config], Config], config: Config) -> Reading:
     try:
-        values = reader(config)
+        with warnings.catch_warnings(action="ignore"):
+            values = reader(config)
     except (OSError, MemoryError):
         raise
     except Exception:  # Config classes and definitions raise anything, and refusing is one way to read.

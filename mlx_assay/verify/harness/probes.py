@@ -16,7 +16,7 @@ from mlx_assay.verify.harness.pair import ModelPair
 
 _PROMPT_TOKENS = 12
 # Each greedy token is a pass through the weights, so a larger model gets fewer.
-_GREEDY_WEIGHTS, _MOST_GREEDY = 1_200_000_000, 16
+_GREEDY_WEIGHTS, _MOST_GREEDY = 400_000_000, 16
 
 
 @dataclass(frozen=True)
