@@ -50,8 +50,10 @@ def outcome(folder: Path, source: Path) -> Row:
         return {"outcome": "error", "said": str(error)}
     except InputError as error:
         return {"outcome": "refused", "said": str(error)}
-    except Exception as error:
-        return {"outcome": "error", "said": repr(error)}
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A panic in tokenizers is no Exception.
+        return {"outcome": "error", "said": f"A traceback: {error!r}"}
     return {"outcome": "passed" if report.passed else "failed", "said": report.verdict}
 
 
