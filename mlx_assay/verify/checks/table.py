@@ -43,9 +43,10 @@ CHECKS = (
     Check("weights", weights.check, "run"),
     Check("settings", settings.check, "fit"),
     Check("tokenizer", tokenizer.check, "fit"),
-    Check("config", config.check, "no fault"),
     Check("behaviour", behaviour.check, "no fault"),
     Check("runtimes", runtimes.check, "no fault"),
+    # After the runs, which can name the layer at which a wrong value acts.
+    Check("config", config.check, "no fault"),
     Check("loss", loss.check, "no fault"),
     Check("kv", kv.check, "no fault"),
     Check("coverage", coverage.check, "nothing"),
