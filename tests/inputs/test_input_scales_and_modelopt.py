@@ -87,7 +87,7 @@ def awq_words(codes):
 
 
 def test_awqs_scaled_activation_is_folded_into_the_next_layer(tmp_path):
-    source, mlp = tiny.save_model(tmp_path / "source", "starcoder2"), "model.layers.0.mlp"
+    source, mlp = tiny.save_model(tmp_path / "source", "starcoder2", hidden_act="gelu"), "model.layers.0.mlp"
     parts, divisors = {f"{mlp}.act.scales": 0.5 + torch.rand(256)}, {"c_fc": 1}
     divisors["c_proj"] = parts[f"{mlp}.act.scales"]
     with edited_tensors(source) as tensors:
