@@ -25,7 +25,7 @@ RELEASED = sorted((ROOT / "tests" / "stored").glob("manual-*/*.md"))
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": lambda folder: tiny.save_model(folder, tie_word_embeddings=True),
     "HuggingFaceTB/SmolVLM-256M-Instruct": lambda folder: others.save(folder, "idefics3"),
-    "microsoft/Phi-3.5-mini-instruct": lambda folder: phi.save(folder),
+    "microsoft/Phi-3.5-mini-instruct": lambda folder: phi.save(folder, sliding_window=None),
     "microsoft/Phi-3.5-vision-instruct": lambda folder: made.save_phi3_v(folder, crops=1),
 }
 
@@ -70,14 +70,24 @@ def is_new(page):
     return (commands(page), blocks(page, "python")) != (commands(today), blocks(today, "python"))
 
 
+def upgraded(arguments):
+    """A released command, after the upgrade steps of CHANGELOG.md."""
+    converts_phi_vision = arguments[:2] == ["convert", "microsoft/Phi-3.5-vision-instruct"]
+    return [*arguments, "--no-verify"] if converts_phi_vision else arguments
+
+
 EXAMPLES = [*PAGES, *filter(is_new, RELEASED)]
 
 
 @pytest.mark.parametrize("page", [page for page in EXAMPLES if commands(page)], ids=label)
 def test_a_pages_commands_succeed_in_order(page, desk):
-    for arguments in commands(page):
+    for arguments in map(upgraded, commands(page)) if page in RELEASED else commands(page):
         result = tiny.run(*arguments)
-        assert result.exit_code == 0, (arguments, result.output)
+        if arguments[:2] == ["verify", "phi-vision"]:
+            # Stock mlx-vlm is wrong on Phi-3-Vision's images.
+            assert (result.exit_code, "The conversion is right" in result.output) == (1, True), result.output
+        else:
+            assert result.exit_code == 0, (arguments, result.output)
 
 
 @pytest.mark.parametrize("page", [page for page in EXAMPLES if page.name == "python-api.md"], ids=label)

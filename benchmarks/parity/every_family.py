@@ -1,7 +1,8 @@
 """Convert a tiny model of every text family that mlx-lm and transformers both define.
 
-Stock mlx-lm runs each folder, against transformers. A folder is silently wrong if the two differ and the
-conversion did not say why. Prints the table of docs/models.md, and exits with 1 if any is silently wrong.
+`mlx_lm.load` opens each folder, which then runs against transformers over the context that it declares.
+`verify` gives its verdict. A folder is silently wrong if the two differ and it passes, or if the conversion
+did not say why. Prints the table of docs/models.md, and exits with 1 if any is silently wrong.
 """
 
 import argparse
@@ -19,19 +20,25 @@ import mlx_assay  # noqa: F401  (before mlx.core, for the tuned BLAS)
 # isort: split
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm
 import numpy as np
 import torch
 import transformers
 from mlx_lm.utils import load_model
 
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
+from mlx_assay.models.registry import family_for
 from mlx_assay.upstream.mlx_lm.definitions import model_types
+from mlx_assay.verify import verify
 from tests import tiny
 from tests.models.every_family import as_transformers_4, is_text_family, save_family, tiny_config
 
 TOLERANCE = 2e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+# Rounding to bfloat16 moves a logit of this size by about this much.
+BFLOAT16_STEP = 2**-8
 SAVED, WRONG = "as saved", "silently wrong"
 
 
@@ -41,16 +48,28 @@ class Outcome(NamedTuple):
     why: str = ""
 
 
-def outcome(source: Path, output: Path, expected: np.ndarray) -> Outcome:
+def outcome(source: Path, output: Path, expected: np.ndarray, *, verifies: bool = False) -> Outcome:
+    """Without `verifies`, the verdict is "right" or "differs", in place of "passes" or "fails"."""
     try:
-        notes = convert(source, output).notes
+        convert(source, output)
     except InputError as error:
         return Outcome("refused", why=str(error).partition(". ")[0].rstrip("."))
-    error = float(np.abs(np.array(load_model(output)[0](mx.array(tiny.IDS))) - expected).max())
-    if error <= TOLERANCE:
-        return Outcome("verified", error)
-    said = [note.removeprefix("Stock mlx-lm ").rstrip(".") for note in notes if note.startswith("Stock")]
-    return Outcome("differs" if said else WRONG, error, "; ".join(said))
+    model, _, config = mlx_lm.load(str(output), return_config=True)
+    tokens = min(context_length(config), tiny.IDS.shape[1])
+    error = float(np.abs(np.array(model(mx.array(tiny.IDS[:, :tokens]))) - expected[:, :tokens]).max())
+    known = family_for(config).deviations(config)
+    is_small = bool(known) and all(found.tolerance for found in known)
+    is_right = error <= (max(TOLERANCE, BFLOAT16_STEP * np.abs(expected).max()) if is_small else TOLERANCE)
+    why = [f"written as {config['model_type']}"] if "repaired_from" in config else []
+    why += [f"declares {tokens} tokens"] if tokens < tiny.IDS.shape[1] else []
+    why += [str(found).removeprefix("mlx-lm ") for found in known]
+    if not is_right and (is_small or not known):
+        verdict = WRONG
+    elif verifies:
+        verdict = ("passes" if is_right else WRONG) if verify(output).passed else "fails"
+    else:
+        verdict = "right" if is_right else "differs"
+    return Outcome(verdict, error, "; ".join(why))
 
 
 def quantizes_as_mlx_does(source: Path, floats: Path, output: Path) -> bool:
@@ -84,7 +103,7 @@ def sweep(model_type: str, work: Path) -> dict[str, Outcome]:
         with torch.no_grad():
             model = save_family(source, model_type, **settings)
             expected = model(torch.tensor(tiny.IDS), use_cache=False).logits.numpy()
-        outcomes[variant] = outcome(source, output, expected)
+        outcomes[variant] = outcome(source, output, expected, verifies=not settings)
         if settings or outcomes[variant].verdict == "refused":
             continue
         if not quantizes_as_mlx_does(source, output, work / "quantized"):
@@ -97,10 +116,11 @@ def sweep(model_type: str, work: Path) -> dict[str, Outcome]:
 
 def row(model_type: str, outcomes: dict[str, Outcome]) -> str:
     usual = outcomes[SAVED]
+    same = {"passes": "right", "fails": "differs"}.get(usual.verdict, usual.verdict)
     others = [
-        f"{variant}: {other.verdict}"
+        f"{variant}: {other.why if other.verdict == 'right' and other.why else other.verdict}"
         for variant, other in outcomes.items()
-        if (other.verdict, other.why) != (usual.verdict, usual.why)
+        if variant != SAVED and (other.verdict, other.why) != (same, usual.why)
     ]
     error = "" if usual.verdict == "refused" else f"{usual.error:.0e}"
     return f"| {model_type} | {usual.verdict} | {error} | {usual.why} | {'; '.join(others)} |"
@@ -113,7 +133,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     verdicts = []
-    print("| Family | Result | Error | Why | With other settings |\n|---|---|---|---|---|")
+    print("| Family | `verify` | Error | Notes | With other settings |\n|---|---|---|---|---|")
     for model_type in parser.parse_args().families or shared:
         with tempfile.TemporaryDirectory() as work, contextlib.redirect_stderr(io.StringIO()):
             outcomes = sweep(model_type, Path(work))
@@ -121,8 +141,7 @@ def main() -> None:
         is_wrong = any(other.verdict == WRONG for other in outcomes.values())
         verdicts.append(WRONG if is_wrong else outcomes[SAVED].verdict)
     print(
-        "\n"
-        + ", ".join(f"{kind}: {verdicts.count(kind)}" for kind in ("verified", "differs", "refused", WRONG))
+        "\n" + ", ".join(f"{kind}: {verdicts.count(kind)}" for kind in ("passes", "fails", "refused", WRONG))
     )
     sys.exit(WRONG in verdicts)
 

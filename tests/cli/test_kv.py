@@ -75,7 +75,10 @@ def test_resuming_equals_reading_the_whole_prompt(llama, file, layout, flags):
 )
 def test_other_kinds_of_cache_resume(model_type, config, file, tmp_path):
     folder = tmp_path / "mlx"
-    succeeds("convert", save_model(tmp_path / "source", model_type, **config), "-o", folder, "--no-verify")
+    source = save_model(tmp_path / "source", model_type, **config)
+    succeeds(
+        "convert", source, "-o", folder, "--no-verify", *["--context", "max"] * ("rope_scaling" in config)
+    )
     expected = reply(folder, OPENING + REST)
     save = ("kv", "save", folder, "--prompt", OPENING, "-o", file, "--layout")
     succeeds(*save, "swift")

@@ -129,7 +129,8 @@ def test_one_flag_takes_several_prompts(made):
 
 
 def test_a_capped_folder_stops_at_its_limit(made, tmp_path):
-    folder = convert(made / "phi3", tmp_path / "capped", cap_context=True).folder
+    source = phi.save(tmp_path / "source", sliding_window=None)
+    folder = convert(source, tmp_path / "capped", cap_context=True).folder
     assert len(tokens(folder, "--raw", prompts=["x" * 25])[0]) == phi.LIMIT - 25
     assert "--cap-context" in tiny.run("generate", folder, "--prompt", "x" * 40).stderr
 

@@ -214,5 +214,5 @@ def test_cap_context_makes_stock_mlx_lm_exact(tmp_path, out):
     source = tiny.save_model(
         tmp_path / "source", "phi3", rope_parameters=rope, original_max_position_embeddings=64
     )
-    assert "--cap-context" in converted(source, tmp_path / "uncapped")
+    assert "long factors for the first 64" in converted(source, tmp_path / "uncapped", "--context", "max")
     assert assert_right(source, out, None, "--cap-context") == ""

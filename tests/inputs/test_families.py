@@ -62,10 +62,11 @@ def test_experts_as_transformers_5_holds_them_in_memory(tmp_path, family):
     ("family", "overrides", "words"),
     [
         ("gemma2", {}, "sliding window past 16"),
-        ("glm", {}, "partial_rotary_factor"),
+        ("glm4", {"rope_parameters": ROPES[1] | {"partial_rotary_factor": 0.5}}, "yarn RoPE scaling"),
         ("starcoder2", {}, "GELU"),
-        ("ernie4_5_moe", {}, "e_score_correction_bias"),
-        ("qwen3_moe", {"rope_parameters": ROPES[1]}, "yarn RoPE scaling"),
+        ("ernie4_5_moe", {"moe_layer_interval": 2}, "drops the router's e_score_correction_bias"),
+        ("qwen3_moe", {"rope_parameters": ROPES[1], "mlp_only_layers": [0]}, "yarn RoPE scaling"),
+        ("gpt_oss", {}, "the ends of YaRN's ramp"),
         ("qwen2", {"hidden_act": "relu"}, "in place of this model's relu"),
     ],
 )

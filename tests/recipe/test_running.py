@@ -172,15 +172,22 @@ def test_the_recipe_that_convert_writes_makes_the_same_weights(source):
 @pytest.mark.parametrize(
     ("name", "save"),
     [
-        ("phi-3.5-mini", phi.save),
-        ("phi-3.5-moe", lambda folder: phi.save(folder, "phimoe")),
-        ("phi-3.5-vision", save_phi3_v),
+        ("phi-3.5-mini", lambda folder: phi.save(folder, sliding_window=None)),
+        ("phi-3.5-moe", lambda folder: phi.save(folder, "phimoe", sliding_window=None)),
     ],
 )
 def test_a_phi_recipe_passes_on_a_stand_in(name, save):
     save(Path("phi"))
     result = tiny.run("run", name, "--source", "phi", "--json")
     assert set(statuses(result).values()) == {"passed"}, result.stderr
+
+
+def test_the_phi_vision_recipe_converts_rightly_and_fails_for_mlx_vlm():
+    save_phi3_v(Path("phi"), crops=1)
+    result = tiny.run("run", "phi-3.5-vision", "--source", "phi", "--variant", "8bit", "--json")
+    assert statuses(result) == {"8bit": "failed"}
+    assert "The conversion is right" in result.stderr
+    assert "mlx-vlm drops the BOS token after an image" in result.stderr
 
 
 def test_one_variant_alone_keeps_the_others_in_the_comparison(source):

@@ -12,11 +12,11 @@ from mlx_lm.models.cache import KVCache
 from safetensors.torch import load_file, save_file
 
 from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.models.decoder_config import cap_context
 from mlx_assay.models.registry import family_for
 from tests import tiny
 from tests.models import phi
@@ -53,6 +53,7 @@ MAKERS = {
     ),
 }
 STOCK_IS_EXACT = {"llama", "llama3", "llama-linear", "llama-yarn"}
+EXACT_WITHIN_WINDOW = {"mistral", "phi3-4k"}
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +104,10 @@ def test_logits_match_whole_and_token_by_token(made, name):
 def test_stock_opens_every_output_and_differs_only_where_we_say(made, name, tmp_path):
     source, folder = made(name)
     config = json.loads((folder / "config.json").read_text())
-    worst = max(error(tiny.stock_logits(folder, IDS[:, :n]), expected_logits(source, n)) for n in (8, 48))
-    differences = list(map(str, family_for(config).deviations(config)))
-    assert (worst < 1e-4, not differences) == (name in STOCK_IS_EXACT,) * 2
+    lengths = (8, min(48, context_length(config)))
+    worst = max(error(tiny.stock_logits(folder, IDS[:, :n]), expected_logits(source, n)) for n in lengths)
+    is_exact = name in STOCK_IS_EXACT or name in EXACT_WITHIN_WINDOW
+    assert (worst < 1e-4, not family_for(config).deviations(config)) == (is_exact, is_exact)
 
     convert(source, tmp_path / "q4", bits=4)
     stock = tiny.stock_logits(tmp_path / "q4")
@@ -142,9 +144,8 @@ def test_a_cache_from_elsewhere_is_refused_at_the_limit(made):
 @pytest.mark.parametrize("model_type", ["phi3", "phimoe"])
 def test_a_capped_context_makes_stock_exact(tmp_path, model_type):
     source = phi.save(tmp_path / "source", model_type, sliding_window=1000)
-    folder = convert(source, tmp_path / "out").folder
-    config = cap_context(json.loads((folder / "config.json").read_text()))
-    (folder / "config.json").write_text(json.dumps(config))
+    folder = convert(source, tmp_path / "out", cap_context=True).folder
+    config = json.loads((folder / "config.json").read_text())
     expected = expected_logits(source, phi.LIMIT)
     assert config["context_limit"] == phi.LIMIT
     assert family_for(config).deviations(config) == []
