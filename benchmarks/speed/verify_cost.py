@@ -1,15 +1,23 @@
 """The time and memory of `verify`, whole process, beside plain transformers on the same tokens.
 
 python -m benchmarks.speed.verify_cost WORK [time] [memory] [layers]
+
+Memory is that of the command and the stock runtime's process together.
 """
 
 import argparse
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from time import perf_counter, sleep
+
+import psutil
 
 from benchmarks.speed.conversion import measure, warm
 from mlx_assay.checkpoint import open_checkpoint
@@ -32,7 +40,27 @@ def verified(source: str | Path, folder: Path, bits: int = 4) -> tuple[float, in
     if not folder.exists():
         convert(source, folder, bits=bits)
     warm(folder)
-    return measure([sys.executable, "-m", "mlx_assay", "verify", folder, "--max-kl", 100])
+    return measure_tree([sys.executable, "-m", "mlx_assay", "verify", str(folder), "--max-kl", "100"])
+
+
+def measure_tree(command: list[str]) -> tuple[float, int]:
+    """Wall seconds, and the peak of the resident bytes of a process and its children, sampled at 100 Hz."""
+    with tempfile.TemporaryFile() as output:
+        start, peak, family = perf_counter(), 0, []
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        for tick in count():
+            if process.poll() is not None:
+                break
+            with suppress(psutil.Error):
+                if tick % 50 == 0:
+                    family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            sleep(0.01)
+        seconds = perf_counter() - start
+        if process.returncode:
+            output.seek(0)
+            raise SystemExit(f"{command} failed:\n{output.read().decode()[-2000:]}")
+    return seconds, peak
 
 
 def time(work: Path) -> None:
@@ -59,11 +87,11 @@ def memory(work: Path) -> None:
 def layers(work: Path) -> None:
     from tests import tiny
 
-    for count in (3, 30):
-        source = work / f"layers-{count}"
+    for depth in (3, 30):
+        source = work / f"layers-{depth}"
         if not source.exists():
-            tiny.save_model(source, num_hidden_layers=count, hidden_size=512, intermediate_size=1024)
-        print(f"{count} layers: peak RSS {verified(source, work / f'layers-{count}-4')[1] / 1e6:.0f} MB")
+            tiny.save_model(source, num_hidden_layers=depth, hidden_size=512, intermediate_size=1024)
+        print(f"{depth} layers: peak RSS {verified(source, work / f'layers-{depth}-4')[1] / 1e6:.0f} MB")
 
 
 def main() -> None:

@@ -4,6 +4,8 @@ Each module here that exports a `command` is a subcommand. They import the libra
 so that `--help` loads nothing heavy.
 """
 
+import atexit
+import gc
 import importlib
 import logging
 import pkgutil
@@ -103,4 +105,7 @@ for found in pkgutil.iter_modules(__path__):
 
 def main() -> None:
     defer_mlx_lm_imports()
+    # Importing PyTorch and transformers makes a million lasting objects, which each collection walks.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     cli(obj=_OWNS_PROCESS)

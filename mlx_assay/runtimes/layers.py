@@ -120,7 +120,6 @@ class _Layers:
 
     def _free(self, path: str) -> None:
         self._blank(self._names[path])
-        mx.clear_cache()
 
     def _assign(self, names: list[str]) -> None:
         if not self._unread.keys() >= set(names):

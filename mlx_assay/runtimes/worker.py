@@ -19,6 +19,9 @@ from mlx_assay.runtimes.messages import CLOSE, CLOSED, DONE, READY, Logits, Open
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.upstream.mlx.cpu_products import quick_products
 
+# MLX keeps freed buffers for reuse, by default without bound.
+_CACHE_BYTES = 1 << 26
+
 
 def main(runtime: str, descriptor: str, trusted: str = "") -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -33,6 +36,7 @@ def main(runtime: str, descriptor: str, trusted: str = "") -> None:
 
         forbid_remote_code()
     opener = importlib.import_module(f"mlx_assay.runtimes.{runtime.replace('-', '_')}").open_folder
+    mx.set_cache_limit(_CACHE_BYTES)
     gc.freeze()
     gc.enable()
     connection.send(READY)

@@ -72,7 +72,7 @@ def test_a_wrong_tensor(source, tmp_path, change, words, flags):
 def test_a_value_past_float16(source, tmp_path, flags):
     with edited_tensors(source) as tensors:
         tensors[UP][0, 0] = 1e5
-    assert_refused(source, tmp_path, UP, "--dtype bfloat16", flags=("--dtype", "float16", *flags))
+    assert_refused(source, tmp_path, UP, "--dtype float32", flags=("--dtype", "float16", *flags))
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,8 @@ def _repacked(piece: Piece, packed: Packed) -> list[np.ndarray]:
 def _refusal(tensor: PlannedTensor, source: np.ndarray) -> InputError:
     name = tensor.sources[0] if len(tensor.sources) == 1 else tensor.name
     if np.isfinite(source).all():
-        wider = "bfloat16" if tensor.dtype == np.float16 else "float32"
-        return InputError(f"Tensor {name} has a value past the range of {tensor.dtype}. Use --dtype {wider}.")
+        return InputError(
+            f"Tensor {name} has a value past the range of {tensor.dtype}. "
+            "Use --dtype float32, which holds every value of the source."
+        )
     return InputError(f"Tensor {name} holds NaN or infinity. Download or export the checkpoint again.")

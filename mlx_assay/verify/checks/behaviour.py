@@ -6,7 +6,7 @@ That is with a KV cache, and in a padded batch.
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -22,11 +22,19 @@ from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.raised import blame_folder
 from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
 from mlx_assay.verify.harness.definition import DefinitionError
-from mlx_assay.verify.harness.streamed import Call, StreamedModel, tapped
+from mlx_assay.verify.harness.streamed import StreamedModel, tapped
 from mlx_assay.verify.harness.tolerance import MIXTURE_SLACK, RECURRENT_SLACK, gap
-from mlx_assay.verify.harness.watch import is_mixture
 
-Experiment = Callable[[StreamedModel], Finding]
+
+class Experiment(NamedTuple):
+    """Two ways to the last token's logits, which must agree."""
+
+    probe: Probe
+    stepwise: Callable[[StreamedModel], np.ndarray | Finding]
+    """The way that a runtime takes, or why it does not apply. The other way is to feed `probe` at once."""
+    judge: Callable[[Probe, float, bool], Finding]
+    """It is given the largest error, and whether that is only rounding."""
+
 
 _DECODED_TOKENS, _PADDING = 24, 5
 
@@ -36,19 +44,28 @@ def check(context: Context) -> Iterator[Finding]:
         return
     runner = context.pair.runner(context.read)
 
-    def attempt(experiment: Experiment) -> Finding | DefinitionError:
+    def attempt(way: Callable[[StreamedModel], Any]) -> Any:
         try:
-            return experiment(runner)
+            return way(runner)
         except DefinitionError as error:
             return error
 
-    with progress("Running the folder with a cache", 4) as advance:
-        results = runner.run([partial(attempt, experiment) for experiment in experiments], advance)
-    for experiment, result in zip(experiments, results, strict=True):
-        if isinstance(result, DefinitionError):
-            yield blame_folder(context.pair, context.read, result, experiment)
+    # As passes of their own, the two ways share each load of a layer.
+    ways = [way for each in experiments for way in (partial(_last_logits, each.probe.ids), each.stepwise)]
+    with progress("Running the folder with a cache", 2) as advance:
+        results = runner.run([partial(attempt, way) for way in ways], advance)
+    slack = MIXTURE_SLACK if context.measurements.is_mixture else RECURRENT_SLACK
+    for at, (probe, _, judge) in enumerate(experiments):
+        whole, stepped = results[2 * at : 2 * at + 2]
+        if isinstance(whole, DefinitionError):
+            yield blame_folder(context.pair, context.read, whole, ways[2 * at])
+        elif isinstance(stepped, DefinitionError):
+            yield blame_folder(context.pair, context.read, stepped, ways[2 * at + 1])
+        elif isinstance(stepped, Finding):
+            yield stepped
         else:
-            yield result
+            error, excess = gap(probe, {"logits": stepped}, {"logits": whole})
+            yield judge(probe, error, excess <= slack)
 
 
 def _experiments(context: Context) -> Iterator[Experiment]:
@@ -60,48 +77,54 @@ def _experiments(context: Context) -> Iterator[Experiment]:
     # With bidirectional attention, feeding a prompt in pieces rightly changes its logits.
     if text_section(config).get("use_bidirectional_attention") is not True:
         brief = Probe.of("short", probes.first.ids[:_DECODED_TOKENS])
-        yield partial(_cached_decoding, brief, len(brief.ids) - 1)
+        yield Experiment(brief, partial(_cached_decoding, brief, len(brief.ids) - 1), _judge_decoding)
         if len(brief.ids) > 2:
-            yield partial(_padded_batch, brief, is_stock)
+            shorter = Probe.of("short", brief.ids[min(_PADDING, len(brief.ids) - 2) :])
+            yield Experiment(
+                shorter, partial(_padded_batch, [brief.ids, shorter.ids], is_stock), _judge_batch
+            )
         longest = max((p for p in probes.exact if p.kind != "image"), key=lambda probe: len(probe.ids))
         crossed = [limit.tokens for limit in limits(config) if limit.tokens < len(longest.ids)]
         # Dynamic NTK scaling gives cached keys other angles than prefill does, in transformers too.
         if crossed and "dynamic" not in rope_scaling(config).values():
-            yield partial(_cached_decoding, longest, min(crossed) - 1)
+            yield Experiment(longest, partial(_cached_decoding, longest, min(crossed) - 1), _judge_decoding)
 
 
-def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> Finding:
-    """Feed `first` tokens, then all but the last, then the last. Compare with feeding them all at once."""
+def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> np.ndarray:
+    """Feed `first` tokens, then all but the last, then the last."""
     ids = mx.array(probe.inputs["input_ids"])
-    whole, slack = _last_logits(runner, probe.ids)
     cache = _small_cache(runner)
     for start, stop in pairwise(sorted({0, first, ids.shape[1] - 1, ids.shape[1]})):
         with tapped(runner.keeping(1, stop - start)):
             logits = np.asarray(runner.step(ids[:, start:stop], cache)[0, -1:])
-    error, excess = gap(probe, {"logits": logits}, {"logits": whole})
-    if excess > slack:
+    return logits
+
+
+def _judge_decoding(probe: Probe, error: float, agrees: bool) -> Finding:
+    if not agrees:
         cause = f"Cached decoding departs from prefill by {error:.2g} at token {len(probe.ids):,}."
         return failed("cache", "cache", f"{cause} {UNEXPLAINED}", error)
     place = f"cached decoding, {len(probe.ids):,} tokens"
     return Finding("passed", place, f"It equals prefill within {error:.1g}.", figure=error)
 
 
-def _padded_batch(probe: Probe, is_stock: bool, runner: StreamedModel) -> Finding:
-    place, rows = "padded batch", [probe.ids, probe.ids[min(_PADDING, len(probe.ids) - 2) :]]
-    padding = [len(probe.ids) - len(row) for row in rows]
-    alone, slack = _last_logits(runner, rows[1])
+def _padded_batch(rows: list[np.ndarray], is_stock: bool, runner: StreamedModel) -> np.ndarray | Finding:
+    padding = [len(rows[0]) - len(row) for row in rows]
     ids = mx.array(np.stack([np.pad(row, (pad, 0)) for row, pad in zip(rows, padding, strict=True)]))
     try:
         cache = _small_cache(runner, padding)
         mx.eval(runner.step(ids[:, :-1], cache))
-        logits = np.asarray(runner.step(ids[:, -1:], cache)[1])
+        return np.asarray(runner.step(ids[:, -1:], cache)[1])
     except (DefinitionError, InputError):  # `make_cache` refuses a kind of cache that cannot be padded.
         if not is_stock:
             raise
         logger.debug("The padded batch raised:", exc_info=True)
-        return Finding("skipped", place, "MLX's definition of this model takes no padded batch.")
-    error, excess = gap(probe, {"logits": logits}, {"logits": alone})
-    if excess > slack:
+        return Finding("skipped", "padded batch", "MLX's definition of this model takes no padded batch.")
+
+
+def _judge_batch(_: Probe, error: float, agrees: bool) -> Finding:
+    place = "padded batch"
+    if not agrees:
         cause = f"A padded row departs from the same prompt alone by {error:.2g}. Run prompts singly."
         return Finding("warning", place, cause, figure=error)
     return Finding("passed", place, f"A padded row equals it alone within {error:.1g}.", figure=error)
@@ -116,13 +139,6 @@ def _small_cache(runner: StreamedModel, padding: list[int] | None = None) -> lis
     return cache
 
 
-def _last_logits(runner: StreamedModel, ids: np.ndarray) -> tuple[np.ndarray, float]:
-    """The last token's logits `[1, vocabulary]`, and the multiple of the usual tolerance that they get."""
-    mixtures = []
-
-    def noting(call: Call) -> Any:
-        mixtures.append(is_mixture(call))
-        return call.run()
-
-    logits = runner.forward(Probe.of("last", ids, keep=1), noting)["logits"]
-    return logits, MIXTURE_SLACK if any(mixtures) else RECURRENT_SLACK
+def _last_logits(ids: np.ndarray, runner: StreamedModel) -> np.ndarray:
+    """`[1, vocabulary]`."""
+    return runner.forward(Probe.of("last", ids, keep=1))["logits"]
