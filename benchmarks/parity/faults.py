@@ -92,8 +92,13 @@ def sound(shop: Workshop, family: str) -> Iterator[bool]:
             folder = folders[f"mlx-lm's {method}, {bits} bits"] = shop.root / f"{method}-{bits}"
             with contextlib.redirect_stdout(io.StringIO()):
                 calibrated_by_mlx_lm(older, folder, method, bits)
+    sources = dict.fromkeys(folders, source)
+    for index, options in enumerate([{"bits": 8}, {"bits": 3}, {"bits": 6}, {"dequantize": True}]):
+        name, folder = f"our 4 bits converted again with {options}", shop.root / f"again-{family}-{index}"
+        sources[name] = shop.sound(family, 4)
+        folders[name] = convert(sources[name], folder, **options).folder
     for name, folder in folders.items():
-        if not (report := judged(folder, source)).conversion.passed:
+        if not (report := judged(folder, sources[name])).conversion.passed:
             print(f"{family}, {name}: {report.verdict}", flush=True)
         yield report.conversion.passed
 

@@ -136,9 +136,10 @@ def test_verify_tells_a_sound_folder_from_a_broken_one(fault, calibrated, tmp_pa
         elif part != "weight":
             weights[up] *= 1.5
     save_file(weights, folder / "model.safetensors", {"format": "mlx"})
-    # With no hashes on record, only the comparison with PyTorch can show the fault.
-    tiny.edit_json(folder / "conversion.json", files={})
-    report = verify(folder)
+    # With no hashes on record, only the comparison with the source can show the fault.
+    source = json.loads((folder / "conversion.json").read_text())["source"]
+    (folder / "conversion.json").unlink()
+    report = verify(folder, source=source)
     assert (report.passed, report.first_divergence.layer) == (False, 1)
 
 

@@ -42,10 +42,13 @@ class Workshop:
         path = self.root / f"{family}-{bits or 'float'}"
         return path if path.exists() else convert(self.source(family), path, bits=bits).folder
 
-    def broken(self, family, bits, inject, path, start=None):
+    def broken(self, family, bits, inject, path, start=None, *, record=True):
+        """Without its record, the folder is as another tool's, and `verify` needs its source."""
         folder = Folder(shutil.copytree(start or self.sound(family, bits), path), self.sound(family))
         inject(folder)
         folder.save()
+        if not record:
+            (path / "conversion.json").unlink()
         return path
 
 

@@ -61,7 +61,8 @@ def test_float16_overflow_in_a_weight_or_an_activation(shop, tmp_path, size):
     }
     mx.eval(halves)
     mx.save_safetensors(str(folder / "model.safetensors"), halves, {"format": "mlx"})
-    fault = verify(folder).first_divergence
+    (folder / "conversion.json").unlink()
+    fault = verify(folder, source=source).first_divergence
     assert (fault.layer, f"{fault.module}.weight", fault.kind) == (1, name, "overflow")
 
 

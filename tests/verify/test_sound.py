@@ -99,7 +99,9 @@ def rotate_the_residual_stream(folder):
     ],
 )
 def test_weights_changed_on_purpose_pass(shop, tmp_path, bits, change):
-    report = verify(shop.broken("llama", bits, change, tmp_path / "changed"))
+    report = verify(
+        shop.broken("llama", bits, change, tmp_path / "changed", record=False), source=shop.source("llama")
+    )
     assert (report.conversion.passed, report.conversion.weights) == (True, "calibrated"), report.verdict
 
 
@@ -108,7 +110,8 @@ def test_scales_that_no_norm_undoes_fail(shop, tmp_path):
         rescale_as_awq_does(folder)
         folder[f"{L1}.input_layernorm.weight"] = folder[f"{L1}.input_layernorm.weight"]
 
-    fault = verify(shop.broken("llama", 4, forget_a_norm, tmp_path / "changed")).first_divergence
+    folder = shop.broken("llama", 4, forget_a_norm, tmp_path / "changed", record=False)
+    fault = verify(folder, source=shop.source("llama")).first_divergence
     assert fault.layer == 1
 
 

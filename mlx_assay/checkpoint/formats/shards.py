@@ -72,7 +72,7 @@ def _choose_files(source: Source) -> tuple[list[str], dict[str, str]]:
         if whole in source.files:
             return [whole], {}
         if (index := f"{whole}.index.json") in source.files:
-            listed = _read_index(source, index)
+            listed = read_index(source, index)
             shards = sorted(set(listed.values()))
             missing = [shard for shard in shards if shard not in source.files]
             if not missing:
@@ -92,7 +92,7 @@ def _choose_files(source: Source) -> tuple[list[str], dict[str, str]]:
     raise InputError(f"{source.id} has no model.safetensors or pytorch_model.bin. Download its weights.")
 
 
-def _read_index(source: Source, index: str) -> dict[str, str]:
+def read_index(source: Source, index: str) -> dict[str, str]:
     listed = read_json(source.path(index)).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())):
         raise InputError(f"{index} has no valid weight_map. Download it again.")

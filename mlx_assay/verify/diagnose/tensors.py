@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlx_assay.quantize.rtn import NotFinite
-from mlx_assay.verify.finding import Finding, failed, module_of
+from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed, module_of
 from mlx_assay.verify.harness.pair import ModelPair
 from mlx_assay.verify.harness.parameters import Parameter, as_parameter, precision
 
@@ -34,8 +34,24 @@ class Evidence:
         return min(self.noise, 0.6 * _distance(self.got.reshape(-1)[::step], self.wanted.reshape(-1)[::step]))
 
 
-def tensor_cause(pair: ModelPair, name: str, parameter: Parameter) -> Finding | None:
-    original = pair.original(name)
+def tensor_fault(
+    pair: ModelPair,
+    name: str,
+    parameter: Parameter,
+    symptom: str,
+    wanted: Parameter | None = None,
+    advice: str = "",
+) -> Finding:
+    """The cause if one fits, or else the symptom."""
+    words = f"{name} {symptom}. {UNEXPLAINED} {advice}".rstrip()
+    return tensor_cause(pair, name, parameter, wanted) or failed(module_of(name), "unknown", words)
+
+
+def tensor_cause(
+    pair: ModelPair, name: str, parameter: Parameter, wanted: Parameter | None = None
+) -> Finding | None:
+    """`wanted` stands for the source's tensor where a calibration has rescaled it."""
+    original = wanted or pair.original(name)
     assert original is not None
     with np.errstate(all="ignore"):
         evidence = Evidence(parameter.floats(), original.floats(), _noise(parameter))
@@ -47,7 +63,7 @@ def _causes(pair: ModelPair, name: str, parameter: Parameter, evidence: Evidence
     got, wanted = evidence.got, evidence.wanted
     if not np.isfinite(got).all():
         if parameter.dtype == np.float16 and np.abs(wanted).max() > np.finfo(np.float16).max:
-            yield "overflow", "has a float16 overflow: the source passes 65,504. Use --dtype bfloat16"
+            yield "overflow", "has a float16 overflow: the source passes 65,504. Use --dtype float32"
         yield "nan", "holds NaN" if np.isnan(got).any() else "holds infinity, which becomes NaN"
     if not got.any():
         yield "zeros", "is lost: it holds only zeros"
@@ -87,6 +103,38 @@ def _causes(pair: ModelPair, name: str, parameter: Parameter, evidence: Evidence
         yield from _wrong_experts(evidence)
     if got.ndim == 2:
         yield from _permuted(evidence, is_router=pair.role(module_of(name)) == "router")
+    if got.ndim in (1, 2, 3):
+        yield from _wrong_part(evidence)
+
+
+def _wrong_part(evidence: Evidence) -> Iterator[Cause]:
+    """One expert, row, column or value that is scaled or shifted. The part with the most error is tested."""
+    got, wanted = evidence.got, evidence.wanted
+    names = {1: ["value"], 2: ["row", "column"], 3: ["expert"]}[got.ndim]
+    for axis, part in enumerate(names):
+        ours, theirs = (np.moveaxis(each, axis, 0).reshape(got.shape[axis], -1) for each in (got, wanted))
+        errors = np.array([_distance(a, b) for a, b in zip(theirs, ours, strict=True)])
+        wrong = np.flatnonzero((errors > evidence.noise / 1.5) & _filled(theirs))
+        if not 0 < wrong.size <= len(errors) / 2:
+            continue
+        index = int(wrong[errors[wrong].argmax()])
+        one = replace(evidence, got=ours[index], wanted=theirs[index])
+        others = f" ({wrong.size} {part}s differ)" if wrong.size > 1 else ""
+        if np.abs(one.got).max() <= 1e-6:
+            yield "zeros", f"has lost {part} {index}, which holds only zeros{others}"
+        # Any one value is some multiple of another.
+        if got.ndim == 1:
+            return
+        factor = float(np.vdot(one.got, one.wanted) / np.vdot(one.wanted, one.wanted))
+        if one.fits(one.got, factor * one.wanted):
+            yield "scaled", f"has {part} {index} scaled by {factor:.3g}{others}"
+        offset = float((one.got - one.wanted).mean())
+        if one.fits(one.got - offset, one.wanted):
+            yield "offset", f"has an offset of {offset:+.2g} in {part} {index}{others}"
+    if got.ndim == 3:
+        expert = int(np.argmax([_distance(*pair) for pair in zip(wanted, got, strict=True)]))
+        for kind, words in _wrong_part(replace(evidence, got=got[expert], wanted=wanted[expert])):
+            yield kind, f"{words}, in expert {expert}"
 
 
 def _another_tensor(pair: ModelPair, name: str, evidence: Evidence) -> Iterator[Cause]:

@@ -15,6 +15,7 @@ from mlx_assay.checkpoint.arrays import to_mlx
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.errors import InputError
 from mlx_assay.kernels import expand_packed
+from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.quantize.rtn import quantize
 from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
 
@@ -75,7 +76,7 @@ class Parameter:
         if not (self.width or self.dtype):
             return to_mlx(self.parts[0].read())
         # On a CPU it is filled in place: a second copy of an embedding would set the peak of memory.
-        result = mx.zeros(self.shape) if mx.default_device() == mx.cpu else np.empty(self.shape, np.float32)
+        result = mx.empty(self.shape) if mx.default_device() == mx.cpu else np.empty(self.shape, np.float32)
         rows = np.asarray(result).reshape(math.prod(self.shape[:-1]), -1)
         for start, stop in self.chunks():
             self.decode(self.raw(start, stop), rows[start:stop])
@@ -91,6 +92,11 @@ def part_names(name: str, tensors: Mapping[str, LazyTensor]) -> list[str]:
     if module == name or f"{module}.scales" not in tensors:
         return [name]
     return [module + suffix for suffix in _SUFFIXES if module + suffix in tensors]
+
+
+def stored_names(parameter: Parameter) -> set[str]:
+    """The names in the folder's files, which a model's `sanitize` may have changed."""
+    return {name for part in parameter.parts if isinstance(part, MappedTensor) for name in part.sources}
 
 
 def stored_as(name: str, shape: tuple[int, ...], tensors: Mapping[str, LazyTensor]) -> Parameter | None:

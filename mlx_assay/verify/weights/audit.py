@@ -1,4 +1,4 @@
-"""Compare every stored weight with the source's, with no forward pass."""
+"""Compare every stored weight with plain rounding of the source's, with no forward pass."""
 
 from enum import IntEnum
 
@@ -9,52 +9,56 @@ from mlx_assay.quantize.rtn import NotFinite
 from mlx_assay.verify.harness.pair import ModelPair
 from mlx_assay.verify.harness.parameters import Parameter, precision
 
+_BFLOAT16_STEP, _FLOAT16_LEAST = 2.0**-7, 2.0**-24
+# Ties are rare, so they move the scales of few groups.
+_MOST_TIES = 0.25
+
 
 class Match(IntEnum):
     """How far a stored weight is from the source's, in rising order."""
 
     EXACT = 0
     ROUNDED = 1
-    """The very bytes that plain rounding to its width gives, or the nearest floats."""
+    """The very bytes that plain rounding to its width or dtype gives."""
     NUDGED = 2
-    """Nearly those bytes, as another device's rounding or a little distillation gives."""
+    """Plain rounding but for its last bits, as another device or a second rounding gives."""
     RETUNED = 3
-    """Rounded in another way, with no more error."""
+    """As near as that, but with more of its scales moved than ties explain."""
     CHANGED = 4
-    """Further from the source than rounding explains: calibrated, or wrong."""
+    """Not plain rounding: calibrated, or wrong."""
 
 
 def audit(pair: ModelPair, weights: dict[str, Parameter]) -> dict[str, Match]:
-    matches = {}
-    with progress(
-        "Comparing the weights with the source's", sum(s.nbytes for s in weights.values())
-    ) as advance:
+    is_decoded = pair.source.checkpoint.decoded_from is not None
+    matches = dict.fromkeys(weights, Match.EXACT)
+    total = sum(parameter.nbytes for parameter in weights.values())
+    with progress("Comparing the weights with the source's", total) as advance, np.errstate(all="ignore"):
         for name, parameter in weights.items():
             original = pair.original(name)
             assert original is not None
-            chunks = (_match(parameter, original, *rows) for rows in parameter.chunks())
-            match = max(chunks, default=Match.EXACT)
-            # A quantized source's values lie on a grid, where a last bit decides which way a tie is rounded.
-            is_tie = match == Match.RETUNED and pair.source.checkpoint.decoded_from
-            matches[name] = Match.NUDGED if is_tie else match
+            for rows in parameter.chunks():
+                if matches[name] < Match.CHANGED:
+                    matches[name] = max(matches[name], _match(parameter, original, *rows, is_decoded))
             advance(parameter.nbytes)
     return matches
 
 
-def is_calibrated(weights: dict[str, Parameter], matches: dict[str, Match]) -> bool:
+def is_calibrated(pair: ModelPair, weights: dict[str, Parameter], matches: dict[str, Match]) -> bool:
     """Whether so many weights differ from plain rounding that a calibration must have made them."""
 
     def over(names: list[str], least: Match, share: float) -> bool:
         return sum(matches[name] >= least for name in names) > share * len(names)
 
-    quantized = [name for name, parameter in weights.items() if parameter.width]
-    floats = [name for name, parameter in weights.items() if not parameter.width]
+    # Calibration on text does not reach a vision tower.
+    names = [name for name in weights if pair.role(name) not in ("tower", "projector")]
+    quantized = [name for name in names if weights[name].width]
+    floats = [name for name in names if not weights[name].width]
     # DWQ trains the scales, which may hardly move, and with them the norms and biases.
     is_distilled = over(quantized, Match.NUDGED, 0.5) and over(floats, Match.CHANGED, 0.2)
     return is_distilled or over(quantized, Match.RETUNED, 0.5)
 
 
-def _match(parameter: Parameter, original: Parameter, start: int, stop: int) -> Match:
+def _match(parameter: Parameter, original: Parameter, start: int, stop: int, is_decoded: bool) -> Match:
     parts, [rows] = parameter.raw(start, stop), original.raw(start, stop)
     if _same_bytes(parts, [rows]):
         return Match.EXACT
@@ -67,21 +71,67 @@ def _match(parameter: Parameter, original: Parameter, start: int, stop: int) -> 
     got, wanted = parameter.decode(parts), original.decode([rows])
     if np.array_equal(got, wanted):
         return Match.EXACT
-    with np.errstate(all="ignore"):
-        if not parameter.width:
-            # One whole step, since a value may have been rounded twice. float16 has no step below 2^-24.
-            step = max(precision(parameter), precision(original)) if parameter.dtype and original.dtype else 0
-            close = np.abs(got - wanted) <= step * np.abs(wanted) + 2.0**-24
-            return Match.ROUNDED if close.all() else Match.CHANGED
-        rounded = parameter.decode(plain)
-        error, usual, size = (np.linalg.norm(x, axis=1) for x in (got - wanted, rounded - wanted, wanted))
-        # A short row may be lucky in plain rounding, so the error that its steps imply counts too.
-        steps = np.linalg.norm(plain[1].astype(np.float32), axis=1) * (parameter.width.mode == "affine")
-        implied = np.maximum(usual, steps * (parameter.width.group_size / 12) ** 0.5)
-        if not (error <= 1.3 * implied + precision(parameter) * size).all():
-            return Match.CHANGED
-        nearest = min(float(np.linalg.norm(error)), float(np.linalg.norm(got - rounded)))
-        return Match.RETUNED if nearest > 0.3 * np.linalg.norm(usual) else Match.NUDGED
+    if not (original.dtype and np.isfinite(got).all()):
+        return Match.CHANGED
+    if _same_bytes(parts, plain):
+        return Match.ROUNDED
+    # A converter decodes a quantized source in 16 bits, where we have float32.
+    last_bit = max(precision(parameter), _BFLOAT16_STEP if is_decoded else precision(original))
+    if not parameter.width:
+        size = 3 * np.abs(wanted).max(1, keepdims=True) if is_decoded and len(parameter.shape) > 1 else wanted
+        close = np.abs(got - wanted) <= last_bit * np.abs(size) + _FLOAT16_LEAST
+        return Match.NUDGED if close.all() else Match.CHANGED
+    shape = (len(rows), -1, parameter.width.group_size)
+    is_tie = _affine_ties if parameter.width.mode == "affine" else _float_ties
+    moved = (parts[1] != plain[1]) | (parts[-1] != plain[-1])
+    differs = moved | (got != parameter.decode(plain)).reshape(shape).any(-1)
+    got, wanted = got.reshape(shape), wanted.reshape(shape)
+    if not (~differs | is_tie(parameter, parts, plain, got, wanted, last_bit)).all():
+        return Match.CHANGED
+    # A quantized source's values lie on a grid, so that ties are the rule.
+    return Match.RETUNED if moved.mean() > _MOST_TIES and not is_decoded else Match.NUDGED
+
+
+def _affine_ties(
+    parameter: Parameter,
+    parts: list[np.ndarray],
+    plain: list[np.ndarray],
+    got: np.ndarray,
+    wanted: np.ndarray,
+    last_bit: float,
+) -> np.ndarray:
+    """For each group of `[rows, groups, group size]`, whether a last bit explains how it was rounded.
+
+    MLX anchors a group's grid at its largest weight, and gives each weight the nearest code.
+    """
+    assert parameter.width
+    top = 2**parameter.width.bits - 1
+    scale, bias, plain_bias = (part.astype(np.float32) for part in (*parts[1:], plain[2]))
+    low, high = wanted.min(-1), wanted.max(-1)
+    slack = 3 * last_bit * np.maximum(-low, high) + 2 * top * _FLOAT16_LEAST
+    error = np.abs(got - wanted).max(-1)
+    ends = np.sort([bias, bias + top * scale], axis=0)[..., None]
+    is_nearest = np.abs(got - np.clip(wanted, *ends)).max(-1) <= np.abs(scale) / 2 + slack
+    is_anchored = np.abs(np.abs(bias) - np.abs(plain_bias)) <= slack
+    # A source's own codes, such as GPTQ's, keep their own grid.
+    return (error <= slack) | (is_nearest & is_anchored & (error <= (high - low) / top + slack))
+
+
+def _float_ties(
+    parameter: Parameter,
+    parts: list[np.ndarray],
+    plain: list[np.ndarray],
+    got: np.ndarray,
+    wanted: np.ndarray,
+    last_bit: float,
+) -> np.ndarray:
+    """The same for mxfp4, mxfp8 and nvfp4, whose scales are bytes in the order of their values."""
+    rows, size = wanted.reshape(len(wanted), -1), np.abs(wanted).max(-1, keepdims=True)
+    least, most = (parameter.encode(rows * np.float32(1 + side * last_bit))[1] for side in (-3, 3))
+    usual = np.abs(parameter.decode(plain).reshape(wanted.shape) - wanted) + 6 * last_bit * size
+    # The next smaller scale cuts a group's largest weight by up to a half.
+    allowed = np.where((parts[1] == plain[1])[..., None], usual, np.maximum(usual, size / 2))
+    return (least <= parts[1]) & (parts[1] <= most) & (np.abs(got - wanted) <= allowed).all(-1)
 
 
 def _same_bytes(ours: list[np.ndarray], theirs: list[np.ndarray]) -> bool:
