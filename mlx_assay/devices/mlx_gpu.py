@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib.metadata import version
 
 import mlx.core as mx
 import numpy as np
@@ -77,4 +76,6 @@ def _evaluated(results: Results) -> dict[str, np.ndarray]:
 
 
 def _versions() -> list[str]:
+    from importlib.metadata import version
+
     return [gpu_model(), mx.__version__, version("mlx-lm"), os.environ.get("MLX_ENABLE_TF32", "")]

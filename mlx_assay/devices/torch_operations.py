@@ -24,7 +24,9 @@ _PRODUCTS = {"mm": ("self", "mat2"), "bmm": ("self", "mat2"), "linear": ("input"
 # A large product is checked at this many of its rows and columns, and any other large call is not.
 _LINES = 48
 _MOST_ELEMENTS = 1 << 26
-_TOLERANCE, _TOLERANCE_16_BITS = 1e-3, 0.02
+# As shares of the largest value. The loose one is for 16 bits, and where a matrix magnifies rounding errors.
+_TOLERANCE, _LOOSE_TOLERANCE = 1e-3, 0.02
+_ILL_CONDITIONED = ("linalg_cholesky_ex", "linalg_solve_triangular")
 _UNDEFINED = ("empty", "new_empty", "resize", "set_", "record_stream")
 # Equal values may come in any order, so the indices of these are judged by what they point at.
 _RANKING = ("sort", "topk", "min", "max", "median", "kthvalue")
@@ -129,16 +131,21 @@ def _compare(name: str, arguments: dict[str, Any], found: Any, expected: Any) ->
             raise DeviceFault(f"PyTorch's {name} gives an index out of range")
         indices = indices if indices.ndim == source.ndim else indices.unsqueeze(axis)
         found[1], expected[1] = source.gather(axis, indices).view_as(expected[0]), expected[0]
+        if not arguments.get("sorted", True):
+            found, expected = (
+                [_on_cpu(each).sort(axis).values for each in side] for side in (found, expected)
+            )
     elif "norm" in name:
         # The statistics that a norm keeps for its gradient have each device's own form.
         del found[1:], expected[1:]
     for ours, theirs in zip(found, expected, strict=True):
         if theirs is not None:
-            require_close(f"PyTorch's {name}", _numpy(ours), _numpy(theirs), _tolerance(theirs))
+            tolerance = _LOOSE_TOLERANCE if name in _ILL_CONDITIONED else _tolerance(theirs)
+            require_close(f"PyTorch's {name}", _numpy(ours), _numpy(theirs), tolerance)
 
 
 def _tolerance(value: Any) -> float:
-    return _TOLERANCE_16_BITS if isinstance(value, Tensor) and value.element_size() == 2 else _TOLERANCE
+    return _LOOSE_TOLERANCE if isinstance(value, Tensor) and value.element_size() == 2 else _TOLERANCE
 
 
 def _numpy(value: Any) -> np.ndarray:

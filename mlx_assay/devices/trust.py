@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from mlx_assay import __version__
 from mlx_assay.disk import cache_folder, write_whole
@@ -153,6 +152,9 @@ def _recalled_or_run(check: SelfCheck) -> str:
 @contextmanager
 def _alone(path: Path) -> Iterator[None]:
     """Another process must not take a running check for a crashed one. A read-only cache needs no lock."""
+    # It is slow to import, and a conversion with no GPU never comes here.
+    from filelock import FileLock
+
     with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(path.with_suffix(".lock")))

@@ -1,6 +1,7 @@
 """Calibrate a tiny model on a GPU and on the CPU, before the GPU is given a real one."""
 
 import math
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,6 +32,8 @@ from mlx_assay.reference.model import Reference
 T = TypeVar("T")
 
 _WIDTH = Width(4, 32)
+# One weight of each kind: a table, a plain matrix, one that writes to the residual stream, and experts.
+_ROUNDED = r"embed_tokens|lm_head|0\.self_attn\.q_proj|0\.mlp\.down_proj|experts\.gate_up_proj"
 # One device may multiply in bfloat16, and any near tie may be rounded the other way.
 _RATIO = 1.25
 
@@ -68,9 +71,9 @@ def _figures(device: torch.device) -> dict[str, float]:
     reference, targets = Reference(model, tensors, role_by_name, device), []
     for name, tensor in tensors.items():
         if len(tensor.shape) > 1:
-            is_router = name.endswith(".gate.weight")
+            width, is_router = _WIDTH if re.search(_ROUNDED, name) else None, name.endswith(".gate.weight")
             name = f"{name.removesuffix('.weight')}.weight"
-            targets.append(Target(name, tensor, None if is_router else _WIDTH, torch.bfloat16, is_router))
+            targets.append(Target(name, tensor, width, torch.bfloat16, is_router))
     windows = tiny_windows(4, 48)
     with tempfile.TemporaryDirectory(prefix="mlx-assay-") as scratch:
         measured = measure(reference, windows, targets, Path(scratch, "budget"), lambda _: None)
