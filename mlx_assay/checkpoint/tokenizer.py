@@ -142,6 +142,7 @@ def _eos_token(checkpoint: Checkpoint) -> str:
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, int]:
     listed = checkpoint.json(TOKENIZER_CONFIG).get("added_tokens_decoder")
+    entries: list[tuple[Any, Any]]
     if listed and isinstance(listed, dict):
         entries = [(int(key), entry) for key, entry in listed.items() if re.fullmatch("[0-9]{1,9}", key)]
     else:

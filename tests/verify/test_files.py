@@ -233,7 +233,10 @@ def test_an_unlisted_turn_end_becomes_a_stop_id(sound, tmp_path):
     assert "It becomes the stop id 5" in " ".join(result.output.split())
     assert load(out)[1].eos_token_ids == {1, 5}
     assert findings(out, source) == []
-    for name, status in ((GENERATION, "failed"), (CONFIG, "warning")):
+    bare = shutil.copytree(out, tmp_path / "bare", ignore=shutil.ignore_patterns("conversion.json"))
+    steps = [(out, GENERATION), (out, CONFIG), (bare, GENERATION), (bare, CONFIG)]
+    # The last is what a converter that only copies the source's files would write.
+    for (out, name), status in zip(steps, ("failed", "failed", "failed", "warning"), strict=True):
         tiny.edit_json(out / name, eos_token_id=1)
         [found] = findings(out, source)
         assert (found.status, "runs on past '<|system|>'" in found.cause) == (status, True)

@@ -72,8 +72,8 @@ def _generation(folder: Checkpoint, source: Checkpoint, obeyed: tuple[str, ...])
         key: source.config.get(key) for key in ("bos_token_id", "pad_token_id")
     }
     changed = differences(defaults | ours, defaults | theirs)
-    if keys := [key for key in changed if key[0] not in (EOS_KEY, *_OF_SAVING)]:
-        said = described(GENERATION_CONFIG, keys, ours, theirs)
+    if others := [key for key in changed if key[0] not in (EOS_KEY, *_OF_SAVING)]:
+        said = described(GENERATION_CONFIG, others, ours, theirs)
         yield Finding("warning", GENERATION_CONFIG, f"{said} Servers and apps take their defaults from it.")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.templates import DEFAULT, PROCESSOR_PLACES, Template, in_use, stored_templates
 from mlx_assay.checkpoint.tokenizer import (
@@ -14,6 +14,7 @@ from mlx_assay.checkpoint.tokenizer import (
     load_tokenizer,
     stop_ids,
 )
+from mlx_assay.convert.record import RECORD
 from mlx_assay.log import logger
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.files.pipeline import LoadedTokenizer, chat_handlers, file_findings, loaded_findings
@@ -84,9 +85,7 @@ def _stop_ids(folder: Checkpoint, source: Checkpoint, templates: list[Template],
     template = in_use(templates, PROCESSOR_PLACES).get(DEFAULT)
     if template and (end := rendered_turn_end(template, tokenizer)) is not None:
         wanted.add(end)
-    # In mlx-lm and mlx-vlm, the generation config's ids replace the config's.
-    generation = folder.json(GENERATION_CONFIG)
-    file, section = (GENERATION_CONFIG, generation) if generation.get(EOS_KEY) else (CONFIG, folder.config)
+    file, section = _stop_section(folder)
     named, seen = section.get(EOS_KEY), always.union(eos_ids(section))
     said = f"A stock runtime's stop ids (eos_token_id) are {sorted(seen)}, and should be {sorted(wanted)}."
 
@@ -97,23 +96,28 @@ def _stop_ids(folder: Checkpoint, source: Checkpoint, templates: list[Template],
     if extra := set(listed_stop_ids(folder)) - wanted:
         return failed(CONFIG, "stop", f"config.json names the stop id {min(extra)}, which the source lacks.")
     if missing := wanted - seen:
-        token = (
-            str(tokenizer.convert_ids_to_tokens(min(missing)))[:40]
-            if 0 <= min(missing) < len(tokenizer)
-            else None
-        )
-        said += f" A reply runs on past {token!r}." if token else ""
-        before = source.json(GENERATION_CONFIG)
-        seen_in_source = always.union(eos_ids(before if before.get(EOS_KEY) else source.config))
-        # Only a stop that the source lacks too, and that the folder never had, is no fault of converting.
-        if missing & {*seen_in_source, *(set(listed_stop_ids(folder)) - set(listed_stop_ids(source)))}:
-            return failed(file, "stop", said)
-        return Finding(
-            "warning", "stop ids", f"{said} The source has the same fault. Add {min(missing)} to {file}."
-        )
+        if 0 <= (first := min(missing)) < len(tokenizer):
+            said += f" A reply runs on past {str(tokenizer.convert_ids_to_tokens(first))[:40]!r}."
+        if missing & _due_stop_ids(folder, source, tokenizer):
+            return failed(file, "stop", f"{said} Add {first} to {file}.")
+        return Finding("warning", "stop ids", f"{said} The source has the same gap. Add {first} to {file}.")
     if lost := set(eos_ids(source.config)) - always - set(eos_ids(folder.config)):
         cause = (
             f"config.json lacks the stop id {min(lost)}, so a runtime that reads only that file misses it."
         )
         return Finding("warning", "stop ids", cause)
     return Finding("passed", "stop ids", f"A stock runtime reads them all: {sorted(seen)}.")
+
+
+def _stop_section(checkpoint: Checkpoint) -> tuple[str, Config]:
+    """In mlx-lm and mlx-vlm, the generation config's ids replace the config's."""
+    generation = checkpoint.json(GENERATION_CONFIG)
+    return (GENERATION_CONFIG, generation) if generation.get(EOS_KEY) else (CONFIG, checkpoint.config)
+
+
+def _due_stop_ids(folder: Checkpoint, source: Checkpoint, tokenizer: Any) -> set[int]:
+    """Those whose lack is the folder's fault. Another converter may only have copied the source's gap."""
+    if RECORD in folder.source.files:
+        return set(stop_ids(source, tokenizer))
+    gained = set(listed_stop_ids(folder)) - set(listed_stop_ids(source))
+    return gained.union(eos_ids(_stop_section(source)[1]))

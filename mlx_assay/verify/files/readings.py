@@ -105,7 +105,8 @@ def _constants(model: nn.Module) -> Config:
     for path, module in model.named_modules():
         if isinstance(module, nn.Dropout):
             continue
-        found[path] = constants = {"class": type(module).__name__}
+        constants: Config = {"class": type(module).__name__}
+        found[path] = constants
         for name, value in (vars(module) | dict(module)).items():
             # An array with a private name is no parameter: the definition computed it from the config.
             if isinstance(value, mx.array) and name.startswith("_") and value.size <= _LARGEST_TABLE:

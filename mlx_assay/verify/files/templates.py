@@ -29,8 +29,8 @@ def template_findings(
             advice = " The source's has the same fault. Mend it there." if template in theirs else ""
             yield failed(_PLACE, "template", cause + advice)
             return
-    if cause := next(_differences(ours, theirs, readers, inherited, tokenizer), None):
-        yield failed(_PLACE, "template", cause)
+    if difference := next(_differences(ours, theirs, readers, inherited, tokenizer), None):
+        yield failed(_PLACE, "template", difference)
     elif not ours:
         yield Finding("passed", "chat template", "The source has none.")
     elif all(isinstance(_render(tokenizer, t.text, chat), Exception) for t in ours for chat in _greetings()):
