@@ -222,7 +222,7 @@ class _FixedWay(Store):
 
     @classmethod
     def of(cls, store: Store, way: str) -> Store:
-        return cls(**vars(store) | {"way": way})
+        return replace(cls(**vars(store)), way=way)
 
 
 def _check_way(way: str, bits: int, group_size: int, size: int, dtype: mx.Dtype, rotated: bool) -> None:
