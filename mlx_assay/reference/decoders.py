@@ -108,8 +108,9 @@ def _gptq(weight: StoredWeight) -> torch.Tensor:
         zeros = unpacked(zero_words + sum(1 << shift for shift in range(0, 32, bits)))
     if (group := weight.first(f"{weight.module}.g_idx")) is None:
         size = weight.settings.get("group_size")
-        is_stated = isinstance(size, int) and size > 0 and -(-inputs // size) == len(scales)
-        group = np.arange(inputs) // (size if is_stated else inputs // len(scales))
+        if not (isinstance(size, int) and size > 0 and -(-inputs // size) == len(scales)):
+            size = inputs // len(scales)
+        group = np.arange(inputs) // size
     values = unpacked(words.T).reshape(outputs, inputs)
     values -= zeros.T[:, group]
     values *= scales.astype(np.float32).T[:, group]

@@ -24,7 +24,8 @@ def check(context: Context) -> Iterator[Finding]:
 
 
 def _finding(opinions: Iterable[Opinion], place: str, code: str, way_out: str) -> Finding:
-    agreeing, shared = [], []
+    agreeing: list[Opinion] = []
+    shared: list[Opinion] = []
     for opinion in opinions:
         if opinion.error:
             cause = (
