@@ -37,7 +37,7 @@ from tests.models.every_family import as_transformers_4, is_text_family, save_fa
 
 TOLERANCE = 2e-4
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-# Rounding to bfloat16 moves a logit of this size by about this much.
+# Rounding a logit to bfloat16 moves it by up to this share of its size.
 BFLOAT16_STEP = 2**-8
 SAVED, WRONG = "as saved", "silently wrong"
 
@@ -54,7 +54,11 @@ def outcome(source: Path, output: Path, expected: np.ndarray, *, verifies: bool 
         convert(source, output)
     except InputError as error:
         return Outcome("refused", why=str(error).partition(". ")[0].rstrip("."))
-    model, _, config = mlx_lm.load(str(output), return_config=True)
+    try:
+        model, _, config = mlx_lm.load(str(output), return_config=True)
+    # mlx-lm and transformers raise many kinds of error on a config that they cannot read.
+    except Exception as error:
+        return Outcome(WRONG, why=f"does not open: {type(error).__name__}")
     tokens = min(context_length(config), tiny.IDS.shape[1])
     error = float(np.abs(np.array(model(mx.array(tiny.IDS[:, :tokens]))) - expected[:, :tokens]).max())
     known = family_for(config).deviations(config)

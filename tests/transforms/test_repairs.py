@@ -151,6 +151,13 @@ def test_rope_settings_for_each_kind_of_layer_open_with_the_tokenizer(model_type
     assert np.abs(np.array(model(IDS)) - tiny.torch_logits(tmp_path / "source")).max() < 2e-4
 
 
+def test_a_text_half_with_yarn_opens_with_the_tokenizer(tmp_path):
+    model = save_family(tmp_path / "source", "qwen3_5_text", rope_parameters=YARN)
+    folder = convert(convert(tmp_path / "source", tmp_path / "mlx").folder, tmp_path / "again").folder
+    expected = model(torch.tensor(tiny.IDS), use_cache=False).logits.detach().numpy()
+    assert np.abs(np.array(mlx_lm.load(str(folder))[0](IDS)) - expected).max() < 1e-3
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

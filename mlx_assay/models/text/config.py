@@ -23,12 +23,15 @@ def stock_config(checkpoint: Checkpoint) -> Config:
     """The config that the folder gets, from which mlx-lm builds the model that transformers builds."""
     config = portable_config(checkpoint)
     # An MLX folder has mlx-lm's spelling, and its defaults, already.
-    if checkpoint.is_mlx:
-        return config
-    if isinstance(text := config.get("text_config"), dict) and isinstance(text.get("model_type"), str):
-        config["text_config"] = _spelled(text)
-    config = _spelled(config)
-    return config | {"model_type": TEXT_HALVES.get(config["model_type"], config["model_type"])}
+    if not checkpoint.is_mlx:
+        if isinstance(text := config.get("text_config"), dict) and isinstance(text.get("model_type"), str):
+            config["text_config"] = _spelled(text)
+        config = _spelled(config)
+        config["model_type"] = TEXT_HALVES.get(config["model_type"], config["model_type"])
+    # The whole model's config class fails on this key, and with it the tokenizer. mlx-lm reads the newer one.
+    if config["model_type"] in TEXT_HALVES.values() and config.get("rope_parameters"):
+        config.pop("rope_scaling", None)
+    return config
 
 
 def _spelled(config: Config) -> Config:
