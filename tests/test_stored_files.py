@@ -16,9 +16,12 @@ from mlx_lm.utils import load as stock_load
 from mlx_assay.adapters.mlx_layout import apply_adapter
 from mlx_assay.adapters.train import read_history
 from mlx_assay.checkpoint import open_checkpoint
+from mlx_assay.checkpoint.source import FolderSource
+from mlx_assay.convert import convert
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.convert.split import split
+from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.publish import publish
@@ -26,6 +29,7 @@ from mlx_assay.quantize.kv import setting_for
 from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.recipe.reading import read_recipe
 from mlx_assay.verify import read_report
+from mlx_assay.verify.report.schema import file_hashes
 from tests import tiny
 
 STORED = Path(__file__).with_name("stored")
@@ -46,10 +50,30 @@ def logits(model):
     return np.array(expand_to_float32(model)(mx.array(tiny.IDS)))
 
 
-def test_a_stored_folder_runs_and_passes_the_gate():
+def test_a_stored_folder_runs():
     assert np.abs(logits(load_model(FOLDER)) - tiny.stock_logits(FOLDER)).max() < 1e-4
     assert read_record(FOLDER).matches(FOLDER)
-    assert {"sensitivity.json", "kv-profile.json"} < publish(FOLDER, "you/tiny", dry_run=True).files.keys()
+
+
+def test_a_stored_folder_whose_source_is_gone_is_published_only_as_not_verified(tmp_path):
+    folder = shutil.copytree(FOLDER, tmp_path / "folder")
+    with pytest.raises(InputError, match=r"(?s)no longer there.*--source.*--override-gate"):
+        publish(folder, "you/tiny", dry_run=True)
+    assert (folder / "parity.json").read_bytes() == (FOLDER / "parity.json").read_bytes()
+    published = publish(folder, "you/tiny", dry_run=True, override_gate=True)
+    assert {"sensitivity.json", "kv-profile.json"} < published.files.keys()
+    assert "Not verified" in published.card
+
+
+@pytest.mark.parametrize(("max_kl", "limit"), [(0.75, 0.03), (0.01, 0.01)])
+def test_a_format_1_report_is_made_again_under_its_own_limit(tmp_path, max_kl, limit):
+    folder = convert(tiny.save_model(tmp_path / "source", num_hidden_layers=1), tmp_path / "out").folder
+    stored = json.loads((FOLDER / "parity.json").read_text())
+    stored["files"], stored["settings"]["max_kl"] = file_hashes(FolderSource(folder)), max_kl
+    (folder / "parity.json").write_text(json.dumps(stored))
+    publish(folder, "you/tiny", dry_run=True)
+    report = read_report(folder)
+    assert (report.format, report.kl_limit, report.runtimes["mlx-lm"].status) == (2, limit, "passed")
 
 
 @pytest.mark.parametrize(("name", "read"), [("parity.json", read_report), ("kv-profile.json", read_profile)])

@@ -38,7 +38,7 @@ def probe_flags(command: Any) -> Any:
     "--max-kl",
     type=float,
     metavar="X",
-    help="The highest KL that passes, in nats.  [default: 0.75, or 0.03 for floats]",
+    help="The highest KL that passes, in nats. Without it, a float folder has 0.03.  [default: 0.75]",
 )
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
 @click.option("--long", is_flag=True, help="Test prompts past the sliding window and RoPE limit.")

@@ -46,7 +46,7 @@ def passing_report(folder: Path, source: str | Path | None) -> Report:
             )
         if not report.source_is_copy:
             write_report(report, folder)
-    if not report.passed:
+    if not report.passed and not report.source_is_copy:
         raise CheckFailed(
             f"{folder} did not pass, so nothing was uploaded. {report.verdict}\n"
             "Its parity.html has the details. --override-gate publishes it with a warning on the card."
@@ -61,7 +61,8 @@ def current_report(folder: Path, hashes: dict[str, str], source: str | Path | No
     report = read_report(folder)
     if report is None or report.files != hashes or _doubt_of_source(report, folder, source):
         return None
-    return None if report.passed and (report.format < FORMAT or _flaw(report)) else report
+    is_unsound = report.passed and (report.format < FORMAT or _flaw(report))
+    return None if is_unsound or report.source_is_copy else report
 
 
 def _flaw(report: Report) -> str | None:

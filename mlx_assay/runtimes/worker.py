@@ -16,6 +16,7 @@ import mlx.core as mx
 
 from mlx_assay.runtimes.layers import run_sweep
 from mlx_assay.runtimes.messages import CLOSE, CLOSED, DONE, READY, Logits, Open, Raised, Sweep, WeightWanted
+from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.upstream.mlx.cpu_products import quick_products
 
@@ -69,7 +70,8 @@ def _run(connection: Connection, folder: Any, sweeps: list[Sweep]) -> None:
         connection.send(WeightWanted(name))
         return connection.recv()
 
-    with quick_products() if mx.default_device() == mx.cpu else nullcontext(), quick_attention():
+    products = quick_products() if mx.default_device() == mx.cpu else nullcontext()
+    with uncompiled(), products, quick_attention():
         for number, sweep in enumerate(sweeps):
             run_sweep(folder, sweep, partial(answer, number), ask)
     connection.send(DONE)
@@ -79,8 +81,14 @@ def _described(error: BaseException) -> Raised:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals["__name__"]
     is_ours = module == __name__ or module.startswith("mlx_assay.runtimes.")
-    is_machines = isinstance(error, MemoryError | ImportError | SystemExit) or (
-        isinstance(error, OSError) and error.errno not in (None, errno.ENOENT)
+    # A config can name a module of the runtime's own, and no installation would bring one that it lacks.
+    lacks_package = isinstance(error, ImportError) and not (error.name or "").startswith(
+        ("mlx_lm.", "mlx_vlm.")
+    )
+    is_machines = (
+        lacks_package
+        or isinstance(error, MemoryError | SystemExit)
+        or (isinstance(error, OSError) and error.errno not in (None, errno.ENOENT))
     )
     summary = f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
     return Raised(summary, "".join(traceback.format_exception(error)), not (is_ours or is_machines))

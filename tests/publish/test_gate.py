@@ -55,7 +55,7 @@ def test_the_folders_own_upload_is_a_copy(hub, folder):
 def test_a_report_that_did_not_look_for_a_copy_is_made_again(folder):
     tiny.edit_json(folder / "config.json", rope_theta=500.0, drop=["rope_parameters"])
     assert verify(folder, source=folder).passed
-    tiny.edit_json(folder / "parity.json", drop=NEW_FIELDS, checks=[], warnings=[])
+    tiny.edit_json(folder / "parity.json", drop=NEW_FIELDS, format=1, checks=[], warnings=[])
     with pytest.raises(CheckFailed, match="rope_theta"):
         dry_run(folder)
 

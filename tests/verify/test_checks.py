@@ -51,12 +51,12 @@ def test_a_bug_in_any_check_exits_2_and_names_it(folder, monkeypatch, check):
         ("harness.pair.family_for", "structure", None),
         ("weights.fit.Layout", "structure", None),
         ("harness.watch.errors_from", "function", None),  # In a tap, below the model's own frames.
-        ("harness.measurements.score", "function", None),
-        ("checks.behaviour.is_mixture", "behaviour", None),
-        ("checks.behaviour.mlx_dtype", "behaviour", None),
-        ("checks.behaviour.first_array", "behaviour", "float16"),
+        ("harness.measurements.gap", "function", None),
+        ("checks.behaviour.gap", "behaviour", None),
+        ("harness.stock.score", "runtimes", None),
+        ("checks.loss.mean_kl", "loss", "float16"),
         ("diagnose.layers.errors_from", "function", "rope base"),
-        ("weights.calibrated.tensor_cause", "weights", "norm offset"),
+        ("diagnose.tensors.tensor_cause", "weights", "norm offset"),
     ],
 )
 def test_a_bug_in_a_helper_tap_or_diagnosis_is_an_error(shop, folder, monkeypatch, helper, name, fault):
@@ -96,8 +96,9 @@ def test_a_definition_that_raises_with_the_sources_config_too_is_an_error(folder
         verify(folder)
 
 
-def test_an_error_leaves_no_earlier_report_and_stops_every_command(shop, folder, tmp_path, monkeypatch, hub):
+def test_an_error_leaves_no_stale_report_and_stops_every_command(shop, folder, tmp_path, monkeypatch, hub):
     assert verify(folder).passed
+    tiny.edit_json(folder / "generation_config.json", temperature=0.5)
     monkeypatch.setattr(structure.check, "__code__", bug.__code__)
     source = shop.source("llama")
     (recipe := tmp_path / "recipe.toml").write_text((folder / "recipe.toml").read_text())

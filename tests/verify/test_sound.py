@@ -22,7 +22,8 @@ LAYERS = [f"model.layers.{index}" for index in range(3)]
 @pytest.mark.parametrize("family", SOURCES)
 def test_a_four_bit_folder_passes_with_no_rounding_in_its_conversion_error(shop, tmp_path, family):
     report = verify(shop.sound(family, 4), output=tmp_path)
-    assert report.passed, report.verdict
+    # No stock runtime is right on these Phis, whose window lies inside even their original context.
+    assert (report.conversion.passed, report.passed) == (True, "phi" not in family), report.verdict
     assert report.conversion.max_abs_error < 1e-4
     assert report.quantization.kl > 0.01
     assert all(layer.conversion < 1e-5 < layer.alone for layer in report.layers)
@@ -140,11 +141,13 @@ def test_mlx_lm_converts_folder_passes_given_its_source(shop, tmp_path):
 
 
 def test_stock_mlx_lm_is_measured_and_a_capped_context_mends_it(shop, tmp_path):
-    [warning] = verify(shop.sound("phi3"), output=tmp_path).warnings
-    assert "sliding window past 20 tokens" in warning
-    assert float(warning.rpartition(" ")[2][:-1]) > 1
+    wrong = verify(shop.sound("phi3"), output=tmp_path).runtimes["mlx-lm"]
+    assert (wrong.status, "sliding window past 20 tokens" in wrong.detail) == ("failed", True)
     source = shutil.copytree(shop.source("phi3"), tmp_path / "source")
     tiny.edit_json(source / "config.json", sliding_window=None)
+    long = verify(convert(source, tmp_path / "long", context=2048).folder)
+    assert (long.passed, long.runtimes["mlx-lm"].status) == (True, "warning"), long.verdict
+    assert f"On short prompts its KL is {long.as_run.kl:.3g}" in long.warnings[0]
     capped = verify(convert(source, tmp_path / "capped", cap_context=True).folder)
     assert (capped.passed, capped.warnings) == (True, [])
 
@@ -180,12 +183,12 @@ def test_a_source_with_no_tokenizer_is_given_random_ids(tmp_path):
         file.unlink()
     report = verify(convert(source, tmp_path / "out", bits=8).folder)
     assert report.passed
-    assert "random ids" in report.warnings[0]
+    assert "random ids" in report.warnings[-1]
 
 
 @pytest.mark.parametrize(("tokens", "passes"), [(1, True), (12, False)])
 def test_one_token_may_change_experts_but_not_many(tmp_path, monkeypatch, tokens, passes):
-    source = phi.save(tmp_path / "source", "phimoe", rope={}, num_hidden_layers=1)
+    source = phi.save(tmp_path / "source", "phimoe", rope={}, sliding_window=None, num_hidden_layers=1)
     folder, right = convert(source, tmp_path / "out", bits=8).folder, phimoe.sparsemixer
 
     def tipped(logits, jitter):

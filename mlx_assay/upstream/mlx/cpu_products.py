@@ -23,7 +23,7 @@ Rows = Callable[[Any], np.ndarray]
 
 @contextmanager
 def quick_products() -> Iterator[None]:
-    """The patches evaluate at once, which a compiled function cannot, so compiling is off meanwhile."""
+    """The patches evaluate at once, so a model that compiles its functions must run `uncompiled`."""
     replacements = [
         (mx.array, "__matmul__", _matmul),
         (mx, "matmul", _matmul),
@@ -34,8 +34,6 @@ def quick_products() -> Iterator[None]:
         (mx, "sigmoid", _sigmoid),
     ]
     with ExitStack() as stack:
-        mx.disable_compile()
-        stack.callback(mx.enable_compile)
         for owner, name, function in replacements:
             stack.enter_context(patch.object(owner, name, _in_place_of(getattr(owner, name), function)))
         yield

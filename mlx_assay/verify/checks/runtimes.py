@@ -52,7 +52,8 @@ def _departures(context: Context, stock: StockRun) -> Iterator[str]:
     """A sentence for each way in which the runtime is wrong."""
     known = [found for found in context.deviations if found.tolerance is None and not found.chosen]
     if stock.problem:
-        yield f"{stock.runtime} cannot {'run' if stock.opened else 'open'} this folder ({stock.problem})."
+        step = "run" if stock.opened else "open, or prepare a picture for," if stock.image else "open"
+        yield f"{stock.runtime} cannot {step} this folder ({stock.problem})."
     else:
         assert stock.opened
         if stock.opened.ids is not None:
@@ -96,8 +97,11 @@ def _processor_fault(stock: StockRun) -> str | None:
     if not (image := stock.image) or not (own := stock.opened.image_inputs):
         return None
     if stock.own_image is None:
-        # The commonest id is the one that stands for the picture.
-        ours, theirs = (np.unique(ids, return_counts=True)[1].max() for ids in (own["input_ids"], image.ids))
+        config = stock.pair.folder.config
+        marks = [
+            config[key] for key in ("image_token_id", "image_token_index") if type(config.get(key)) is int
+        ]
+        ours, theirs = ((np.isin(ids, marks) | (ids < 0)).sum() for ids in (own["input_ids"], image.ids))
         if ours != theirs:
             return f"makes {ours:,} tokens of the picture, and the source's {theirs:,}"
     pixels, wanted = own.get("pixel_values"), image.inputs.get("pixel_values")

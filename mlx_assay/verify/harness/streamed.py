@@ -17,6 +17,7 @@ from mlx_assay.models.family import Role
 from mlx_assay.reference.turns import Turns
 from mlx_assay.runtimes.layers import block_lists
 from mlx_assay.tasks.probes import Probe
+from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition, in_our_code
 
@@ -139,7 +140,7 @@ class StreamedModel:
     ) -> list[T]:
         """Call each function, so that all their forward passes share each load."""
         try:
-            with quick_attention():
+            with uncompiled(), quick_attention():
                 return self._turns.run(passes, advance)
         finally:
             mx.clear_cache()

@@ -60,10 +60,13 @@ def test_a_broken_image_is_bad_input(source, photo):
     assert (result.exit_code, "damaged image" in result.stderr) == (2, True)
 
 
-def test_verify_passes_with_an_image_and_finds_a_fault_in_the_tower(source, photo, tmp_path):
+def test_verify_proves_the_conversion_on_an_image_and_finds_a_fault_in_the_tower(source, photo, tmp_path):
     folder = tmp_path / "out"
     convert(source, folder)
-    assert tiny.run("verify", folder, "--image", photo).exit_code == 0
+    report = json.loads(tiny.run("verify", folder, "--image", photo, "--json").stdout)
+    # mlx-vlm is wrong on Phi-3-Vision's images, and its processor for LLaVA raises.
+    assert (report["task"], report["conversion"]["passed"], report["passed"]) == ("vision", True, False)
+    assert [report["runtimes"][name]["status"] for name in ("mlx-vlm", "mlx-assay")] == ["failed", "passed"]
 
     weights = load_file(folder / "model.safetensors")
     [name] = [name for name in weights if name.endswith("encoder.layers.1.self_attn.v_proj.weight")]
