@@ -46,6 +46,8 @@ class Outcome(NamedTuple):
     verdict: str
     error: float = 0.0
     why: str = ""
+    fault: str = ""
+    """What `verify` finds in a folder whose logits are right."""
 
 
 def outcome(source: Path, output: Path, expected: np.ndarray, *, verifies: bool = False) -> Outcome:
@@ -70,7 +72,10 @@ def outcome(source: Path, output: Path, expected: np.ndarray, *, verifies: bool 
     if not is_right and (is_small or not known):
         verdict = WRONG
     elif verifies:
-        verdict = ("passes" if is_right else WRONG) if verify(output).passed else "fails"
+        report = verify(output)
+        verdict = ("passes" if is_right else WRONG) if report.passed else "fails"
+        if is_right and not report.passed:
+            return Outcome(verdict, error, "; ".join(why), ". ".join(report.verdict.split(". ")[:2]))
     else:
         verdict = "right" if is_right else "differs"
     return Outcome(verdict, error, "; ".join(why))
@@ -120,14 +125,16 @@ def sweep(model_type: str, work: Path) -> dict[str, Outcome]:
 
 def row(model_type: str, outcomes: dict[str, Outcome]) -> str:
     usual = outcomes[SAVED]
-    same = {"passes": "right", "fails": "differs"}.get(usual.verdict, usual.verdict)
+    same = {"passes": "right", "fails": "right" if usual.fault else "differs"}.get(
+        usual.verdict, usual.verdict
+    )
     others = [
         f"{variant}: {other.why if other.verdict == 'right' and other.why else other.verdict}"
         for variant, other in outcomes.items()
         if variant != SAVED and (other.verdict, other.why) != (same, usual.why)
     ]
     error = "" if usual.verdict == "refused" else f"{usual.error:.0e}"
-    return f"| {model_type} | {usual.verdict} | {error} | {usual.why} | {'; '.join(others)} |"
+    return f"| {model_type} | {usual.verdict} | {error} | {usual.fault or usual.why} | {'; '.join(others)} |"
 
 
 def main() -> None:

@@ -91,10 +91,10 @@ def merge(
     from mlx_assay.workflow import FolderSpec, MadeFolder, make_folder
 
     def make(context: str | None) -> MadeFolder | None:
-        spec = FolderSpec(Options(**options | {"context": context}), verifies=not no_verify)
+        spec = FolderSpec(Options(**options, context=context), verifies=not no_verify)
         return make_folder(model, output, spec, revision=revision)
 
-    made = asking_for_context(make, options["context"])
+    made = asking_for_context(make, options.pop("context"))
     if made is None:
         return
     folder, report = made.conversion.folder, made.report

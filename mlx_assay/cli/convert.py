@@ -44,14 +44,14 @@ def command(
         return make_folder(
             source,
             output,
-            FolderSpec(Options(**options | {"context": context}), verifies=not no_verify),
+            FolderSpec(Options(**options, context=context), verifies=not no_verify),
             revision=revision,
             stream=stream,
             destination=None if upload_repo is None else Destination(upload_repo),
             on_report=(lambda _: None) if as_json else print_report,
         )
 
-    made = asking_for_context(make, options["context"])
+    made = asking_for_context(make, options.pop("context"))
     if made is None:
         return
     result, report = made.conversion, made.report

@@ -75,7 +75,8 @@ def yarn_deviations(config: Config, scaling: Config, runtime: str = "mlx-lm") ->
         return
     if not settings.get("truncate", True):
         yield Deviation("yarn-truncate", runtime, "rounds the ends of YaRN's ramp, and this model does not")
-    needed, wanted = {}, yarn_gain(settings, factor)
+    needed: Config = {}
+    wanted = yarn_gain(settings, factor)
     ratio = wanted * yarn_mscale(factor, scaling.get("mscale_all_dim") or 0)
     if not math.isclose(ratio, yarn_mscale(factor, settings.get("mscale", 1)), rel_tol=1e-6):
         needed |= {"attention_factor": wanted, "mscale": (ratio - 1) / (yarn_mscale(factor, 1) - 1)}
