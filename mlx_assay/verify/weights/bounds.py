@@ -24,7 +24,7 @@ class Limits(NamedTuple):
     """The offset and the gain may also have `_STANDARD_ERRORS` of their own estimates."""
 
 
-# Each error is at least 1.4 times the largest that ours and mlx-lm's methods gave on SmolLM2-135M.
+# The errors leave room above what ours and mlx-lm's methods give on SmolLM2-135M, which has outlier channels.
 _LIMITS = {
     "matrix": Limits(3.5, 0.25, 0.04),
     "row": Limits(4.0, 1.0, 0.06),
