@@ -203,8 +203,8 @@ def grouped_values(writer):
         heads, shared = (folder.config[f"num_{kind}_heads"] for kind in ("attention", "key_value"))
         rows = spread(folder.config["hidden_size"] // heads * shared)
         repeated = mx.repeat(rows.reshape(shared, -1), heads // shared, axis=0).reshape(-1)
-        # Tiling is the mistake that grouped heads invite.
-        columns = mx.tile(rows, heads // shared) if skip else repeated
+        # The mistake repeats each channel, where each head belongs.
+        columns = mx.repeat(rows, heads // shared) if skip else repeated
         move(folder, f"{L1}.self_attn.{writer}", rows, [f"{L1}.self_attn.o_proj"], columns)
 
     return change

@@ -23,7 +23,7 @@ _TOLERANCE = 1e-3
 class Link(NamedTuple):
     writer: str
     """A norm or a matrix, by its module's path within the block."""
-    count: int
+    outputs: int
     """How many of its last outputs may be scaled. A fused projection has others before them."""
     offset: float
     """1 for a norm that multiplies by `1 + weight`, as Gemma's does."""
@@ -94,10 +94,10 @@ class _Trial:
                 yield len(values), values.reshape(shared, -1).repeat(heads // shared, axis=0).reshape(-1)
 
     def _proven(self, link: Link) -> Link | None:
-        scales = np.random.default_rng(0).uniform(1.5, 3, link.count).astype(np.float32)
+        scales = np.random.default_rng(0).uniform(1.5, 3, link.outputs).astype(np.float32)
         shape, prefix = self._modules[link.writer], f"{self._call.path}.{link.writer}"
         outputs = np.ones(shape[0] if len(shape) == 1 else shape[-2], np.float32)
-        outputs[-link.count :] = scales
+        outputs[-link.outputs :] = scales
 
         def scaled(name: str) -> mx.array:
             value, factor = self._pair.read_original(name), mx.array(outputs)
@@ -114,7 +114,8 @@ class _Trial:
         with self._twin.holding(names, scaled):
             output = self._run(scales[link.channels], readers)
         # The residual stream can be far larger than what the block adds to it.
-        given = np.asarray(self._call.input) if np.shape(self._call.input) == output.shape else 0
+        stream = np.asarray(self._call.input)
+        given = stream if stream.shape == output.shape else 0
         if readers and link.writer not in readers and _same(output - given, self._output - given):
             return link._replace(readers=tuple(dict.fromkeys(readers)))
         return None

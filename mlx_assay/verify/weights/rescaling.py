@@ -38,7 +38,7 @@ class Rescaling:
         self._rows: dict[str, np.ndarray] = {}
         self._columns: dict[str, np.ndarray] = {}
         self._offsets: dict[str, float] = {}
-        self._fused = {self._name(link.writer): link.count for link in links}
+        self._fused = {self._name(link.writer): link.outputs for link in links}
         self.doubts: dict[str, float] = {}
         """The largest relative error of the scales of each weight that has any."""
         self.is_used = False
@@ -76,7 +76,9 @@ class Rescaling:
         writer, readers = self._name(link.writer), [self._name(reader) for reader in link.readers]
         shape = self._weights[writer].shape
         written = (
-            self._norm_gains(writer, link.offset) if len(shape) == 1 else self._row_gains(writer, link.count)
+            self._norm_gains(writer, link.offset)
+            if len(shape) == 1
+            else self._row_gains(writer, link.outputs)
         )
         read = [self._column_gains(reader, link, len(written.logs)) for reader in readers]
         # A damaged reader must not take the scales from the sound ones, or they would be blamed.
@@ -93,7 +95,7 @@ class Rescaling:
         scales = np.exp(np.where(is_used | agrees, logs, 0)).astype(_FLOAT32)
         doubt = 6 * math.sqrt(variances[np.isfinite(variances)].max(initial=0))
         outputs = np.ones((len(scales), shape[0] if len(shape) == 1 else shape[-2]), _FLOAT32)
-        outputs[:, -link.count :] = scales
+        outputs[:, -link.outputs :] = scales
         bias = writer.removesuffix("weight") + "bias"
         self._rows |= {writer: outputs, bias: outputs}
         self._offsets[writer] = link.offset
@@ -115,7 +117,7 @@ class Rescaling:
     def _column_gains(self, name: str, link: Link, experts: int) -> Gains:
         """The writer's scales as this reader undoes them."""
         logs, variances = _regressed(self._sums(name, by_row=False), self._weights[name].shape[-2])
-        order = np.argsort(link.channels, kind="stable").reshape(link.count, -1)
+        order = np.argsort(link.channels, kind="stable").reshape(link.outputs, -1)
         gains = _pooled(-logs[:, order], variances[:, order], 2)
         if len(logs) == experts:
             return gains

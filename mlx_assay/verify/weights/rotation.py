@@ -67,7 +67,7 @@ class Rotation:
         runners = map(
             self._pair.runner, (lambda name: mx.array(self.wanted(name).floats()), self._pair.read_original)
         )
-        got, right = (runner.run([lambda runner=runner: runner.forward(probe)])[0] for runner in runners)  # type: ignore[misc]
+        got, right = (runner.run([lambda runner=runner: runner.forward(probe)])[0] for runner in runners)
         return output_error(got, right) < 1e-3
 
     def wanted(self, name: str) -> Parameter:
