@@ -81,8 +81,11 @@ def print_report(report: "Report") -> None:
     size = format_bytes(report.bytes)
     rows = {"Size": f"{size}, {report.bits_per_weight:.2f} bits a weight" if report.bits_per_weight else size}
     error = report.conversion.max_abs_error
+    # A fault in a tokenizer, or one that only a stock runtime shows, leaves this error small.
     rows["Conversion"] = _status(report.conversion.passed) + (
-        "" if error is None else f": float32 logits within {error:.2g} of PyTorch's"
+        f": float32 logits within {error:.2g} of PyTorch's"
+        if report.conversion.passed and error is not None
+        else ""
     )
     if loss := report.loss:
         low, high = loss.kl_interval

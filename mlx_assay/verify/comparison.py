@@ -88,7 +88,7 @@ def compare(
     sound = {row.name: (row.bytes, row.kl) for row in rows if row.conversion_passed and row.kl is not None}
     for row in rows:
         if own := sound.get(row.name):
-            row.best = not any(o != own and o[0] <= own[0] and o[1] <= own[1] for o in sound.values())
+            row.best = not any(_beats(other, own) for other in sound.values())
     ranked = sorted(sound, key=lambda name: sound[name][1])
     pairs = [pair for names in combinations(ranked, 2) if (pair := _pair(reports, *names))]
     comparison = Comparison(source=report.source, folders=rows, pairs=pairs)
@@ -168,6 +168,13 @@ def _pair(reports: dict[str, Report], closer: str, further: str) -> Difference |
     return Difference(
         closer=closer, further=further, difference=difference, interval=(low, high), real=low > 0
     )
+
+
+def _beats(one: tuple[int, float], other: tuple[int, float]) -> bool:
+    """Each is a size and a KL. Sizes within 0.1% count as equal, since the files' headers differ by that."""
+    if one[1] == other[1]:
+        return one[0] < other[0]
+    return one[1] < other[1] and one[0] <= 1.001 * other[0]
 
 
 def _render(comparison: Comparison) -> str:

@@ -86,7 +86,9 @@ def described(file: str, keys: Sequence[Key], folder: Config, source: Config) ->
         for key in keys[:_SHOWN_KEYS]
     ]
     more = f"; and {len(keys) - _SHOWN_KEYS} more" if len(keys) > _SHOWN_KEYS else ""
-    return f"In {file}, {'; '.join(values)}{more}."
+    is_nested = ("rope_theta",) in keys and "rope_theta" not in folder and folder.get("rope_parameters")
+    hint = " mlx-lm reads rope_theta at the top level, and not in rope_parameters." if is_nested else ""
+    return f"In {file}, {'; '.join(values)}{more}.{hint}"
 
 
 def value_at(config: Any, key: Key) -> Any:
