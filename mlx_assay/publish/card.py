@@ -223,7 +223,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
         runtime, differences = "mlx-lm", []
     task, runtimes = _TASKS.get(runtime or ""), report.runtimes if report else {}
     # The snippet is for a runtime that passed. If none did, it stays with the one that people would take.
-    runtime = next((name for name, verdict in runtimes.items() if verdict.is_right), runtime)
+    shown = next((name for name, verdict in runtimes.items() if verdict.is_right), runtime)
     section = _TEMPLATES.get_template("card.md.jinja").render(
         repo=Markdown(facts.repo),
         origin=facts.origin,
@@ -232,7 +232,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
         widths=_widths(config),
         report=report,
         plot=facts.has_plot and Markdown(PLOT),
-        runtime=runtime,
+        runtime=shown,
         is_chat=_has_chat_template(facts),
         warnings=report.warnings if report else differences,
         kv_profile=read_profile(Path(facts.checkpoint.source.id)),
