@@ -33,7 +33,14 @@ CONFIG = {
     **{"residual_multiplier": 0.5, "rope_scaling": None},
 }
 YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
-OWN_SETTINGS = {"deepseek_v2": {"rope_scaling": YARN}}
+KINDS = ["sliding_attention", "full_attention"]
+BY_LAYER = {"layer_types": KINDS * 2, "rope_parameters": {kind: {"rope_theta": 1e4} for kind in KINDS}}
+OWN_SETTINGS = {
+    "deepseek_v2": {"rope_scaling": YARN},
+    "bailing_moe": {"num_shared_experts": 1},
+    "laguna": BY_LAYER,
+    "mellum": BY_LAYER,
+}
 
 
 def save(folder, model_type, tied):
