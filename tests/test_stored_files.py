@@ -1,6 +1,6 @@
 """What a release stored still opens whole.
 
-The files in `stored/` were written by a release, from a tiny random Llama. Add to them, and change none.
+The files in `stored/` were written by a release, from tiny random models. Add to them, and change none.
 The readers that are imported here are not public, and may move.
 """
 
@@ -28,7 +28,7 @@ from mlx_assay.publish import publish
 from mlx_assay.quantize.kv import setting_for
 from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.recipe.reading import read_recipe
-from mlx_assay.verify import read_report
+from mlx_assay.verify import read_report, verify
 from mlx_assay.verify.report.schema import file_hashes
 from tests import tiny
 
@@ -119,3 +119,13 @@ def test_a_stored_part_fits_the_parts_of_a_new_split(tmp_path):
     )
     hidden = expand_to_float32(load_model(first))(mx.array(tiny.IDS))
     assert np.abs(expand_to_float32(load_model(last))(hidden) - tiny.stock_logits(FOLDER)).max() < 1e-4
+
+
+def test_a_repaired_folder_of_format_2_opens_whole_and_still_verifies(tmp_path):
+    folder, source = STORED / "format-2" / "folder", STORED / "format-2" / "source"
+    stored = json.loads((folder / "parity.json").read_text())
+    assert holds(read_report(folder).model_dump(mode="json"), stored)
+    assert read_record(folder).matches(folder)
+    assert read_record(folder).transforms
+    assert "parity.json" in publish(folder, "you/tiny", dry_run=True).files
+    assert verify(folder, source=source, output=tmp_path).passed
