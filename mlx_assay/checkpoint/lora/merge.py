@@ -13,7 +13,6 @@ from mlx_assay.checkpoint.config import with_setting
 from mlx_assay.checkpoint.lora.files import Adapter, Update, is_token_embedding, open_adapter
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.checkpoint.reader import Checkpoint
-from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.errors import InputError
