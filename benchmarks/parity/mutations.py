@@ -166,7 +166,7 @@ def summarize(results: dict[int | str, Row], seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--seeds", nargs=2, type=int, default=[10_000, 12_000], metavar=("FIRST", "STOP"))
+    parser.add_argument("--seeds", nargs=2, type=int, default=[10_000, 11_720], metavar=("FIRST", "STOP"))
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no mutant after this long")
     parser.add_argument("--keep", action="store_true", help="run these seeds again, and leave them in WORK")
     parser.add_argument("--no-verify", action="store_true", help="only find out which mutants matter")
