@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
+import torch
+
 from mlx_assay.checkpoint import Config
 from mlx_assay.checkpoint.config import CONTEXT_KEYS, context_length, is_length, text_section
 from mlx_assay.checkpoint.reader import CONFIG
@@ -74,6 +76,12 @@ class ConfigComparison:
             keys = list(differences(copied, widths))
             cause = described("config.json's quantization_config", keys, copied, widths)
             yield Finding("warning", CONFIG, f"{cause} mlx-lm reads the widths under quantization.")
+        # transformers looks the name up in torch while it loads the tokenizer. The stock run hides torch.
+        for key, value in leaves(self.folder):
+            is_name = key[-1] in ("dtype", "torch_dtype") and isinstance(value, str)
+            if is_name and not hasattr(torch, str(value)) and value != value_at(self.original, key):
+                cause = f"In config.json, {key[-1]} is {value!r}, which is no dtype. transformers refuses it."
+                yield failed(CONFIG, "config", cause)
         if not self.keys:
             return
         if reader := self.misreader(self.folder):

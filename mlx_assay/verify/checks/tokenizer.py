@@ -58,9 +58,10 @@ def _tokenizer(context: Context) -> Iterator[Finding]:
     try:
         ours = LoadedTokenizer(folder, load_tokenizer(path, trust_remote_code=trusts))
         ours.tokenizer("a")
-    except OSError:
+    except (OSError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception:  # A setting of the wrong type raises only when it is used.
+    # A setting of the wrong type raises only when it is used, and a panic in tokenizers is no Exception.
+    except BaseException:
         logger.debug("The folder's tokenizer does not work:", exc_info=True)
         yield failed(
             "tokenizer", "tokenizer", "The tokenizer is missing or damaged. Copy in the source's files."
