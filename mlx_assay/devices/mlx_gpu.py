@@ -1,14 +1,14 @@
 """MLX's GPU, Metal or CUDA: whether it is in use, and how a job leaves it for the CPU."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_assay.devices.trust import SelfCheck, gpu_allowed, passes, require_close
+from mlx_assay.upstream.mlx.compiling import uncompiled
 
 Results = Mapping[str, mx.array]
 
@@ -50,7 +50,8 @@ def draw(*shape: int, seed: int = 0) -> mx.array:
 
 
 def _compare(compute: Callable[[str], Results], dtype: str) -> None:
-    with mx.stream(mx.cpu), _uncompiled():
+    # On a CPU, `mx.compile` runs `g++`. That takes seconds, and a Mac without it asks to install Xcode.
+    with mx.stream(mx.cpu), uncompiled():
         expected = _evaluated(compute("float32"))
     # A small error shows only in float32, and each dtype has kernels of its own.
     for name in dict.fromkeys(("float32", dtype)):
@@ -58,17 +59,6 @@ def _compare(compute: Callable[[str], Results], dtype: str) -> None:
             found = _evaluated(compute(name))
         for what in expected:
             require_close(f"{what} in {name}", found[what], expected[what], TOLERANCES[name])
-
-
-@contextmanager
-def _uncompiled() -> Iterator[None]:
-    """On a CPU, `mx.compile` runs `g++`. That takes seconds, and a Mac without it asks to install Xcode."""
-    mx.disable_compile()
-    try:
-        yield
-    finally:
-        if "MLX_DISABLE_COMPILE" not in os.environ:
-            mx.enable_compile()
 
 
 def _evaluated(results: Results) -> dict[str, np.ndarray]:
