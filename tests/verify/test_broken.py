@@ -82,9 +82,9 @@ def test_a_fault_that_only_cached_decoding_shows(shop, tmp_path, monkeypatch):
 def test_a_window_past_the_short_probe_is_reached_or_said_not_to_be(tmp_path, monkeypatch):
     from mlx_assay.tasks import lengths
 
-    folder = convert(
-        tiny.save_model(tmp_path / "source", "mistral", sliding_window=200), tmp_path / "out"
-    ).folder
+    # With one full layer, mlx-lm runs the window, and so the folder keeps its whole context.
+    window = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 1}
+    folder = convert(tiny.save_model(tmp_path / "source", "qwen2", **window), tmp_path / "out").folder
     monkeypatch.setattr(lengths, "_DEFAULT_PRODUCTS", 0)
 
     def coverage(**flags):
