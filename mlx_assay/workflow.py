@@ -280,6 +280,8 @@ def make_set(
         raise InputError("A recipe runs on one machine. To share the work, launch `mlx-assay convert`.")
     # Every variant comes from this one commit, even if the branch moves meanwhile.
     files = open_source(source, revision)
+    model = SourceName.of(files.id, None).id.rpartition("/")[2]
+    destinations = _destinations(destination, model, chosen) if destination else {}
     for name in chosen:
         try:
             require_context(files, variants[name].options)
@@ -287,8 +289,6 @@ def make_set(
             raise
         except InputError:
             logger.debug("This comes again when the variant is made:", exc_info=True)
-    model = SourceName.of(files.id, None).id.rpartition("/")[2]
-    destinations = _destinations(destination, model, chosen) if destination else {}
     folders = {name: user_path(output) / f"{model}-{name}" for name in variants}
 
     outcomes = [Outcome(name, folders[name]) for name in chosen]

@@ -12,6 +12,7 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
+from mlx_assay.verify import read_report
 from tests import tiny
 from tests.adapters import made
 from tests.models.vision.made import save_phi3_v
@@ -181,5 +182,6 @@ def test_phi3_visions_language_side_trains_and_stock_mlx_vlm_loads_the_adapter(c
     stock = apply_lora_layers(load_vlm(folder), tmp_path / "a")
     assert mx.abs(stock(ids).logits - ours(ids)).max() < 1e-3 < 0.1 < mx.abs(plain - ours(ids)).max()
     merged = tiny.run("adapter", "merge", folder, tmp_path / "a", "-d", "-o", tmp_path / "m")
-    assert merged.exit_code == 0, merged.stderr
+    # Stock mlx-vlm is wrong on this family's images, so the folder is right and still does not pass.
+    assert (merged.exit_code, read_report(tmp_path / "m").conversion.passed) == (1, True), merged.stderr
     assert mx.abs(load_model(tmp_path / "m")(ids) - ours(ids)).max() < 1e-3

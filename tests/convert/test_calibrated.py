@@ -119,8 +119,11 @@ def test_a_vision_model_is_calibrated_on_its_text_side_and_verifies(text, tmp_pa
     losses = []
     for flags in ((), ("--method", "calibrated", "--calibration", text)):
         output = tmp_path / f"out{len(flags)}"
-        assert tiny.run("convert", tmp_path / "source", "-o", output, "--bits", 3, *flags).exit_code == 0
-        losses.append(json.loads((output / "parity.json").read_text())["quantization"]["kl"])
+        assert tiny.run("convert", tmp_path / "source", "-o", output, "--bits", 3, *flags).exit_code == 1
+        # Stock mlx-vlm is wrong on this family's images, so the folder is right and still does not pass.
+        report = json.loads((output / "parity.json").read_text())
+        assert (report["conversion"]["passed"], report["runtimes"]["mlx-vlm"]["status"]) == (True, "failed")
+        losses.append(report["quantization"]["kl"])
     assert losses[1] < 0.4 * losses[0]
 
 

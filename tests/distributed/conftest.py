@@ -26,7 +26,7 @@ SOURCES = {
         folder, tower=TOWER | {"num_hidden_layers": 2}, crops=1, num_hidden_layers=4
     ),
     "sharded": lambda folder: phi.save(
-        folder, "phimoe", rope=MOE_ROPE, dtype=torch.bfloat16, shard_size="120KB", **SIZES
+        folder, "phimoe", rope={}, dtype=torch.bfloat16, shard_size="120KB", **SIZES
     ),
 }
 

@@ -32,7 +32,7 @@ def test_a_graph_is_described_by_names_and_arguments():
 @pytest.mark.skipif(mx.default_device() != mx.cpu, reason="the patch is for CPUs")
 def test_layers_look_attention_up_where_we_patch_it(monkeypatch):
     calls, attend = [], cpu_attention._attend
-    monkeypatch.setattr(cpu_attention, "_attend", lambda *inputs: calls.append(1) or attend(*inputs))
+    monkeypatch.setattr(cpu_attention, "_attend", lambda *a, **k: calls.append(1) or attend(*a, **k))
     layer, x = nn.MultiHeadAttention(16, 2), mx.random.normal((1, 256, 16), key=mx.random.key(0))
     with cpu_attention.quick_attention():
         patched = layer(x, x, x)

@@ -3,13 +3,16 @@
 This only measures. The checks judge the figures.
 """
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_assay.disk import is_metadata
 from mlx_assay.errors import InputError
 from mlx_assay.log import progress
 from mlx_assay.models.registry import family_for
@@ -60,6 +63,8 @@ class StockRun:
     own_image: Probe | None = None
     """The image as the runtime's processor prepares it, if its tokens are the source's."""
     _worker: Worker | None = None
+    _folder: Path = Path()
+    _view: tempfile.TemporaryDirectory[str] | None = None
     _pending: list[list[Probe]] = field(default_factory=list)
 
     @property
@@ -88,7 +93,19 @@ class StockRun:
         text = sample_text() if self.pair.source.checkpoint.has_tokenizer else None
         device = mx.default_device().type.name
         self._worker = take_worker(self.runtime, self.options.trust_remote_code)
-        self._worker.send(Open(paths["config.json"].parent, device, text, picture, QUESTION))
+        self._worker.send(Open(self._as_downloaded(paths), device, text, picture, QUESTION))
+
+    def _as_downloaded(self, paths: dict[str, Path]) -> Path:
+        """The folder without macOS's `._` files. No download has them, and transformers reads them."""
+        folder = paths["config.json"].parent
+        if any(is_metadata(path.name) for path in folder.glob("*/*.jinja")):
+            self._view = tempfile.TemporaryDirectory(prefix="mlx-assay-")
+            folder = Path(self._view.name, folder.name)
+            for name, path in paths.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).symlink_to(path)
+        self._folder = folder
+        return folder
 
     def start(self) -> None:
         assert self._worker
@@ -134,6 +151,8 @@ class StockRun:
         worker, self._worker = self._worker, None
         if worker:
             worker.give_back()
+        if self._view:
+            self._view.cleanup()
 
     def _scored(self) -> list[Probe]:
         return [*self.probes.windows, *([self.own_image or self.image] if self.image else [])]
@@ -165,7 +184,7 @@ class StockRun:
             yield
         except (RuntimeRaised, WorkerFailed) as error:
             # A report holds no local path.
-            folder = self.pair.folder.source.path("config.json").parent
+            folder = self._folder
             self.problem, self.scores = type(error)(str(error).replace(str(folder), folder.name)), {}
 
 

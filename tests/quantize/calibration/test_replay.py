@@ -17,7 +17,7 @@ from tests import tiny
 @contextmanager
 def second_block(folder, model_type, **config):
     job = plan_job(tiny.save_model(folder / "source", model_type, **config), None, Options(bits=4))
-    reference = source_model(job)
+    reference = source_model(job, torch.device("cpu"))
     replay = Replay(reference, tiny.IDS.tolist(), Workspace(folder, reference.device), lambda _: None)
     present = in_layer(targets(job), 1)
     with torch.no_grad(), replay.intercepted(1, present) as interceptor:
