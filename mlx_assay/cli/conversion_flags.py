@@ -40,6 +40,11 @@ _FLAGS = [
         default="rtn",
         help="rtn (default) takes seconds; calibrated takes minutes and loses far less.",
     ),
+    click.option(
+        "--effort",
+        type=_choice("low", "normal", "high"),
+        help="Calibrate, for this long. low takes about as long as the check.",
+    ),
     click.option("--calibration", metavar="FILE", help="Text or JSONL to calibrate on, in place of ours."),
     click.option(
         "--bpw", type=float, metavar="X", help="Choose the widths that lose least in X bits a weight."
@@ -65,6 +70,7 @@ _FLAGS = [
     click.option(
         "--adapter", metavar="DIR", help="Merge this LoRA adapter first. `none` leaves out the source's own."
     ),
+    click.option("--model-type", metavar="T", help="Treat a renamed or custom architecture as this one."),
     click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint's own Python code run."),
 ]
 
@@ -81,6 +87,11 @@ def source_and_options(
     given = [name for name in (source, named_source) if name]
     if len(given) != 1:
         raise InputError("Give one source: a Hub id or a folder.")
+    method_is_typed = (
+        click.get_current_context().get_parameter_source("method") is not ParameterSource.DEFAULT
+    )
+    if options["effort"] and options["method"] == "rtn" and method_is_typed:
+        raise InputError("--effort calibrates, and --method rtn does not. Give only one of them.")
     sized = any(options[key] is not None for key in ("bits", "bpw", "max_size", "preset"))
     if quantize and not sized and options["mode"] == "affine":
         options["bits"] = 4

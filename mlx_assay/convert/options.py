@@ -20,6 +20,7 @@ from mlx_assay.units import parse_size
 PRESETS = {"mixed_2_6": (2, 6), "mixed_3_4": (3, 4), "mixed_3_6": (3, 6), "mixed_4_6": (4, 6)}
 
 METHODS = ("rtn", "calibrated")
+EFFORTS = ("low", "normal", "high")
 NO_ADAPTER = "none"
 WHOLE_CONTEXT = "max"
 
@@ -87,6 +88,8 @@ class Options:
     group_size: int | None = None
     mode: str = "affine"
     method: str = "rtn"
+    effort: str | None = None
+    """How long calibration works. It implies that method, which alone means `normal`."""
     calibration: str | Path | None = None
     bpw: float | None = None
     max_size: int | str | None = None
@@ -100,6 +103,8 @@ class Options:
     cap_context: bool = False
     adapter: str | Path | None = None
     """`none` leaves aside an adapter that lies beside the weights."""
+    model_type: str | None = None
+    """The known architecture that a renamed or custom one is treated as."""
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
@@ -113,10 +118,13 @@ class Options:
         for flag, value, choices in (
             ("--dtype", self.dtype, FLOAT_DTYPES),
             ("--method", self.method, METHODS),
+            ("--effort", self.effort, EFFORTS),
             ("--quant-predicate", self.preset, PRESETS),
         ):
             if value is not None and value not in choices:
                 raise InputError(f"{flag} cannot be {value}. Choose {', '.join(choices)}.")
+        if self.effort is not None:
+            object.__setattr__(self, "method", "calibrated")
         if self.context is not None:
             object.__setattr__(self, "context", parse_context(self.context))
         if sum(size is not None for size in (self.bits, self.bpw, self.max_bytes)) > 1:
@@ -128,7 +136,7 @@ class Options:
         if self.preset and self.has_budget:
             raise InputError("A preset fixes the widths that a budget would choose. Give only one of them.")
         if self.calibration is not None and self.method != "calibrated" and not self.has_budget:
-            raise InputError("--calibration has no effect here. Add --method calibrated.")
+            raise InputError("--calibration has no effect here. Add --effort low, or --method calibrated.")
         quantizes = [self.width, *(rule.width for rule in self.parsed_rules)]
         if any(quantizes) and self.dequantize:
             raise InputError("--dequantize writes floats, and the other options quantize. Choose one.")

@@ -80,7 +80,7 @@ def _listed(value: Any) -> Any:
 
 
 def _option(field: dataclasses.Field) -> Any:
-    if field.name in ("dtype", "mode", "method", "preset"):
+    if field.name in ("dtype", "mode", "method", "effort", "preset"):
         return Annotated[field.type, BeforeValidator(_lower_case)]
     return Annotated[field.type, BeforeValidator(_listed)] if field.name == "rules" else field.type
 
