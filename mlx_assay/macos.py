@@ -48,3 +48,8 @@ def wired() -> Iterator[None]:
         # The limit must not change under an evaluation that is still running.
         mx.synchronize()
         mx.set_wired_limit(before)
+
+
+def usable_cores() -> int:
+    """Linux may bind a process to some of the cores. macOS does not, and lacks the call."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -27,7 +27,7 @@ CALIBRATION = Path(argparse.__file__).read_text(encoding="utf-8")[:4096]
 
 
 def judged(folder: Path, source: Path) -> Report:
-    """`verify` without its page, whose plots take longer than a tiny model's checks."""
+    """`verify`, with no report written."""
     with paired(open_folder(folder), source, None) as pair, reference_cache() as cache:
         return examine(Context(pair, cache, ProbeOptions(), VerifySettings()))
 

@@ -23,7 +23,6 @@ from itertools import product
 from pathlib import Path
 from random import Random
 from typing import Any
-from unittest import mock
 
 import mlx_assay  # noqa: F401  (before mlx.core, for the tuned BLAS)
 from benchmarks.parity.mutants import edits, stock
@@ -43,9 +42,7 @@ Row = dict[str, Any]
 
 def outcome(folder: Path, source: Path) -> Row:
     try:
-        # The page's plots take longer than a tiny model's checks.
-        with mock.patch("mlx_assay.verify.report.page.render", return_value=""):
-            report = verify(folder, source=source)
+        report = verify(folder, source=source)
     except CheckCouldNotRun as error:
         return {"outcome": "error", "said": str(error)}
     except InputError as error:

@@ -1,7 +1,8 @@
 """PyTorch's GPU, MPS or CUDA: whether some work may use it, and the check of a model's forward pass."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -154,3 +155,14 @@ def _outputs(device: torch.device, backward: bool) -> dict[str, torch.Tensor]:
 def _versions(device: torch.device) -> list[str]:
     settings = sorted(f"{name}={value}" for name, value in os.environ.items() if name.startswith("PYTORCH_"))
     return [gpu_model(device), torch.__version__, transformers.__version__, *settings]
+
+
+@contextmanager
+def half_the_threads() -> Iterator[None]:
+    """Leave the other cores to another process."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(1, before // 2))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

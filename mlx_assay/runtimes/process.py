@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from mlx_assay.log import logger
+from mlx_assay.macos import usable_cores
 from mlx_assay.runtimes.messages import CLOSE, CLOSED, READY, Raised
 
 # With these, MLX would take the worker for one of a launch's ranks.
@@ -32,7 +33,7 @@ _LAUNCH_VARIABLES = (
 )
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 # Past this, starting another worker is quicker than waiting for one to finish what nobody wants.
-_CLOSING_SECONDS = 2
+CLOSING_SECONDS = 2
 
 
 class RuntimeRaised(Exception):
@@ -50,6 +51,8 @@ class Worker:
             key: value for key, value in os.environ.items() if not key.startswith(_LAUNCH_VARIABLES)
         }
         environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "HF_HUB_OFFLINE": "1"}
+        # It works beside its parent, and thread pools that share a core slow each other tenfold.
+        environment.setdefault("OPENBLAS_NUM_THREADS", str(max(1, usable_cores() // 2)))
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
         ours, theirs = socket.socketpair()
         # -P keeps the working folder, which may be a checkpoint's, off the module path.
@@ -92,7 +95,7 @@ class Worker:
 
     def _closes(self) -> bool:
         self.send(CLOSE)
-        deadline = time.monotonic() + _CLOSING_SECONDS
+        deadline = time.monotonic() + CLOSING_SECONDS
         with suppress(EOFError, OSError):
             while (left := deadline - time.monotonic()) > 0 and self._connection.poll(left):
                 message = self._connection.recv()

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,3 +29,15 @@ class Probe:
         for name, value in sorted(self.inputs.items()):
             digest.update(f"{name}{value.shape}{value.dtype}".encode() + value.tobytes())
         return digest.hexdigest()
+
+
+class Recording(NamedTuple):
+    """What to store of the reference's pass. Its outputs keep their own names, such as `logits`."""
+
+    probe: Probe
+    blocks: bool = False
+    """Also store each block's input and output, as `layer.0.in` or `tower.3.out`."""
+    inside: str = ""
+    """Also store those of each module in this block, as `inside.mlp.in`."""
+    greedy: int = 0
+    """Generate this many tokens greedily, and store only them, as `ids`."""

@@ -1,6 +1,7 @@
 """What the checks share. Each part is computed when a check first asks for it, and only once."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 
 from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.devices.mlx_gpu import uses_gpu
+from mlx_assay.devices.torch_gpu import half_the_threads
 from mlx_assay.models.family import Deviation
 from mlx_assay.models.registry import family_for
 from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
@@ -36,6 +39,8 @@ from mlx_assay.verify.identity import is_copy
 from mlx_assay.verify.report.schema import FLOAT_MAX_KL, Advice, Loss, VerifySettings, file_hashes
 from mlx_assay.verify.weights.audit import Match, audit
 from mlx_assay.verify.weights.fit import fit_parameters
+
+_SMALL_WEIGHTS = 500_000_000
 
 
 @dataclass
@@ -144,17 +149,21 @@ class Context:
     @cached_property
     def run(self) -> Measurements | DefinitionError:
         """The figures of the folder's model on every probe, or what that model raised."""
+        # A small model's time goes mostly into imports, which the runtime need not wait for. With a larger
+        # one it waits, since PyTorch takes the most memory and every core.
+        is_early = self.pair.weight_count <= _SMALL_WEIGHTS
+        stock = None
         if runtime := stock_runtime(self.pair):
-            self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
-            self._stock.open()
-        is_exact, compared = (
-            self.worst_match == Match.EXACT,
-            self._stock.compared if self._stock else self.probes.brief,
-        )
-        measurements = Measurements(self.pair, self.probes, self.reference, self.decode, is_exact, compared)
-        # Only now, since PyTorch takes the most memory and every core.
-        if self._stock:
-            self._stock.start()
+            stock = self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
+            stock.open()
+        if stock and is_early:
+            stock.start(self.cache.draft())
+        is_exact, compared = self.worst_match == Match.EXACT, stock.compared if stock else self.probes.brief
+        with half_the_threads() if stock and is_early and not uses_gpu() else nullcontext():
+            reference = self.reference
+        measurements = Measurements(self.pair, self.probes, reference, self.decode, is_exact, compared)
+        if stock and not is_early:
+            stock.start(self.cache.draft())
         try:
             measurements.run(self.read)
         except DefinitionError as error:

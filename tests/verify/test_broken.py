@@ -12,7 +12,6 @@ from mlx_assay.verify import verify
 from tests import tiny
 from tests.verify.faults import FAULTS, L1, grade
 
-pytestmark = pytest.mark.usefixtures("no_page")
 BY_NAME = {fault.name: fault for fault in FAULTS}
 # `python -m benchmarks.parity.faults` crosses every fault with every family and width.
 SAMPLE = {

@@ -20,7 +20,6 @@ from tests import tiny
 from tests.adapters.made import save_peft
 from tests.verify.faults import FAULTS
 
-pytestmark = pytest.mark.usefixtures("no_page")
 BY_NAME = {fault.name: fault for fault in FAULTS}
 
 

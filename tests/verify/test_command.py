@@ -8,7 +8,7 @@ import pytest
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.verify import read_report, verify
-from mlx_assay.verify.harness import expected
+from mlx_assay.verify.harness import recording
 from mlx_assay.verify.report.page import render
 from mlx_assay.verify.report.schema import DEFAULT_MAX_KL
 from tests import tiny
@@ -111,7 +111,6 @@ def test_what_is_missing_is_asked_for(folder, monkeypatch):
         verify(folder)
 
 
-@pytest.mark.usefixtures("no_page")
 def test_a_hub_repo_is_verified_against_the_streamed_model_that_its_card_names(hub, folder, shop, tmp_path):
     (folder / "conversion.json").unlink()
     (folder / "README.md").write_text("---\nbase_model:\n- maker/llama\n---\n")
@@ -124,11 +123,10 @@ def test_a_hub_repo_is_verified_against_the_streamed_model_that_its_card_names(h
     assert read_report(tmp_path / "report").changed_files(folder) == []
 
 
-@pytest.mark.usefixtures("no_page")
 def test_the_reference_runs_once_for_a_source_and_its_cache_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    runs, record = [], expected.record
-    monkeypatch.setattr(expected, "record", lambda *args, **kwargs: runs.append(record(*args, **kwargs)))
+    runs, record = [], recording.record
+    monkeypatch.setattr(recording, "record", lambda *args, **kwargs: runs.append(record(*args, **kwargs)))
     source = tiny.save_model(tmp_path / "source")
     folders = [convert(source, tmp_path / f"{bits}", bits=bits).folder for bits in (4, 8)]
     assert all(verify(folder).passed for folder in folders)

@@ -266,7 +266,6 @@ def test_the_turn_end_is_read_from_the_templates_shape(body, end):
     assert turn_end(template, ["<A>", "<E>", "<S>", "<T>"], ["<S>"]) == end
 
 
-@pytest.mark.usefixtures("no_page")
 def test_the_users_text_only_measures_the_loss(shop, tmp_path):
     (text := tmp_path / "text.txt").write_text("a" * 600)
     folder = shutil.copytree(shop.sound("llama", 4), tmp_path / "out")

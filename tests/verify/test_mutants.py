@@ -8,8 +8,6 @@ import pytest
 from mlx_assay.verify import verify
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("no_page")
-
 
 @pytest.fixture
 def folder(shop, tmp_path):

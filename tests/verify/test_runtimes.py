@@ -30,8 +30,6 @@ from mlx_assay.verify.report.schema import grade_of
 from tests import tiny
 from tests.models.vision import others
 
-pytestmark = pytest.mark.usefixtures("no_page")
-
 
 @pytest.fixture
 def folder(shop, tmp_path):
@@ -128,8 +126,10 @@ def test_a_crash_is_a_finding_and_a_killed_worker_an_error_that_keeps_the_report
     start = StockRun.start
 
     def ending_with(number):
-        def end(run):
-            start(run)
+        def end(run, spool):
+            assert run._worker._connection.poll(60)
+            run._worker._is_ready = True
+            start(run, spool)
             run._worker.process.send_signal(number)
 
         monkeypatch.setattr(StockRun, "start", end)

@@ -15,7 +15,6 @@ from tests.models import phi
 from tests.models.vision import made, others
 from tests.verify.faults import FAULTS, L1, SOURCES, grade
 
-pytestmark = pytest.mark.usefixtures("no_page")
 LAYERS = [f"model.layers.{index}" for index in range(3)]
 
 

@@ -10,8 +10,6 @@ from mlx_assay.tasks.text import plain_texts
 from mlx_assay.verify import compare, verify
 from tests import tiny
 
-pytestmark = pytest.mark.usefixtures("no_page")
-
 
 def test_the_figures_equal_those_from_transformers_and_stock_mlx_lm(shop, tmp_path):
     source, folder = shop.source("qwen2"), shop.sound("qwen2", 4)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from mlx_assay.models.registry import own_families
+from mlx_assay.tasks.probes import Recording
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.departure import Departure
 from mlx_assay.verify.diagnose.raised import blame_folder
 from mlx_assay.verify.finding import Finding
 from mlx_assay.verify.harness.definition import DefinitionError
-from mlx_assay.verify.harness.expected import Recording
 from mlx_assay.verify.harness.tolerance import Gap
 
 # As a multiple of the tolerance.

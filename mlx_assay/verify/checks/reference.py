@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 from mlx_assay.checkpoint.lora.merge import AdaptedSource
-from mlx_assay.reference.decoders import decoding_opinions
-from mlx_assay.reference.merges import merge_opinions
 from mlx_assay.reference.second_opinion import Opinion
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.finding import Finding, failed, module_of
@@ -13,12 +11,16 @@ from mlx_assay.verify.finding import Finding, failed, module_of
 def check(context: Context) -> Iterator[Finding]:
     checkpoint = context.pair.source.checkpoint
     while isinstance(source := checkpoint.source, AdaptedSource):
+        from mlx_assay.reference.merges import merge_opinions
+
         trusted = context.options.trust_remote_code
         opinions = merge_opinions(source.base, source.adapter, checkpoint, trust_remote_code=trusted)
         way_out = "Merge the adapter in the library that trained it, and convert the result."
         yield _finding(opinions, "merged adapter", "merge of the adapter", way_out)
         checkpoint = source.base
     if method := checkpoint.decoded_from:
+        from mlx_assay.reference.decoders import decoding_opinions
+
         way_out = "Convert the float model instead."
         yield _finding(decoding_opinions(checkpoint), "decoded source", f"{method} decoder", way_out)
 

@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.reference.cache import Arrays
-from mlx_assay.tasks.probes import Probe
-from mlx_assay.verify.harness.expected import Expected, Recording
+from mlx_assay.tasks.probes import Probe, Recording
+from mlx_assay.verify.harness.expected import Expected
 from mlx_assay.verify.harness.streamed import Call, Layout, StreamedModel, first_array
 from mlx_assay.verify.harness.tolerance import Gap, gap
 from mlx_assay.verify.harness.watch import errors_from, is_mixture

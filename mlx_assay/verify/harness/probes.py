@@ -9,9 +9,9 @@ from mlx_assay.errors import InputError
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.images import image_probe
 from mlx_assay.tasks.lengths import length_probes
-from mlx_assay.tasks.probes import Probe
+from mlx_assay.tasks.probes import Probe, Recording
 from mlx_assay.tasks.text import short_probe, text_windows
-from mlx_assay.verify.harness.expected import Expected, Recording
+from mlx_assay.verify.harness.expected import Expected
 from mlx_assay.verify.harness.pair import ModelPair
 
 _PROMPT_TOKENS = 12

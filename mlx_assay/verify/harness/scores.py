@@ -6,13 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from mlx_assay.metrics import CHUNK_ROWS, interval, log_softmax
+from mlx_assay.metrics import interval, log_softmax
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.verify.report.schema import Loss, Slice, TokenChoice, WorstToken, is_within
 
 Decode = Callable[[Sequence[int]], str]
 
 _BLOCK_TOKENS = 64
+# So few stay in a CPU's cache.
+_CHUNK_VALUES = 1 << 16
 _WORST, _CHOICES, _CONTEXT_TOKENS = 8, 3, 16
 
 
@@ -35,14 +37,19 @@ def score(probe: Probe, reference: np.ndarray, model: np.ndarray, decode: Decode
     has_labels = probe.kind != "image"
     following = np.append(probe.ids[1:], 0) if has_labels else np.zeros(count, int)
     kl, rank, surprise = np.empty(count), np.empty(count, int), np.empty((2, count))
-    for start in range(0, count, CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
+    step = max(1, _CHUNK_VALUES // model.shape[1])
+    for start in range(0, count, step):
+        rows = slice(start, start + step)
         with np.errstate(all="ignore"):
-            p, q = log_softmax(reference[rows]), log_softmax(model[rows])
-            each = np.arange(len(p))
-            surprise[:, rows] = -p[each, following[rows]], -q[each, following[rows]]
-            rank[rows] = np.count_nonzero(q > q[each, p.argmax(1)][:, None], axis=1)
-            kl[rows] = np.einsum("ij,ij->i", np.exp(p), p - q).clip(0)
+            p, q = np.asarray(reference[rows]), np.asarray(model[rows])
+            each, first = np.arange(len(p)), p.argmax(1)
+            rank[rows] = np.count_nonzero(q > q[each, first][:, None], axis=1)
+            p, q = p - p[each, first][:, None], q - q.max(1, keepdims=True)
+            weights = np.exp(p)
+            sums = np.stack([weights.sum(1), np.exp(q).sum(1)]).astype(np.float64)
+            surprise[:, rows] = np.log(sums) - [p[each, following[rows]], q[each, following[rows]]]
+            p -= q
+            kl[rows] = (np.vecdot(weights, p) / sums[0] + np.log(sums[1] / sums[0])).clip(0)
 
     def choices(logits: np.ndarray) -> list[TokenChoice]:
         probabilities = np.exp(log_softmax(logits))

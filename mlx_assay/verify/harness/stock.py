@@ -5,9 +5,11 @@ This only measures. The checks judge the figures.
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import Queue
 
 import mlx.core as mx
 import numpy as np
@@ -17,8 +19,9 @@ from mlx_assay.errors import InputError
 from mlx_assay.log import progress
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.text.stock import build_stock_model
+from mlx_assay.reference.cache import Arrays
 from mlx_assay.runtimes.messages import DONE, Inputs, Logits, Open, Opened, Sweep, WeightWanted
-from mlx_assay.runtimes.process import RuntimeRaised, Worker, WorkerFailed, take_worker
+from mlx_assay.runtimes.process import CLOSING_SECONDS, RuntimeRaised, Worker, WorkerFailed, take_worker
 from mlx_assay.tasks.images import QUESTION
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.tasks.text import plain_texts
@@ -65,7 +68,8 @@ class StockRun:
     _worker: Worker | None = None
     _folder: Path = Path()
     _view: tempfile.TemporaryDirectory[str] | None = None
-    _pending: list[list[Probe]] = field(default_factory=list)
+    _running: Future[None] | None = None
+    _answered: Queue[tuple[Probe, Arrays, str] | None] = field(default_factory=Queue)
 
     @property
     def compared(self) -> list[Probe]:
@@ -107,34 +111,41 @@ class StockRun:
         self._folder = folder
         return folder
 
-    def start(self) -> None:
+    def start(self, spool: Arrays) -> None:
+        """The windows' logits wait in `spool`, so the runtime never waits for the reference."""
+        pool = ThreadPoolExecutor(1)
+        self._running = pool.submit(self._run, spool)
+        self._running.add_done_callback(lambda _: self._answered.put(None))
+        pool.shutdown(wait=False)
+
+    def _run(self, spool: Arrays) -> None:
         assert self._worker
-        with self._noting_problem():
-            self.opened = opened = self._worker.receive()
-            if (
-                (image := self.image)
-                and opened.image_inputs
-                and _same_tokens(image.inputs, opened.image_inputs)
-            ):
-                self.own_image = Probe("image", opened.image_inputs, image.keep)
-            wide = [*self.compared, *([self.own_image] if self.own_image else [])]
-            self._pending = [[self.probes.first, *self._scored()], wide]
-            self._worker.send([self._sweep(self._pending[0]), self._sweep(wide)._replace(cast=_TO_FLOAT32)])
+        self.opened = opened = self._worker.receive()
+        if (image := self.image) and opened.image_inputs and _same_tokens(image.inputs, opened.image_inputs):
+            self.own_image = Probe("image", opened.image_inputs, image.keep)
+        narrow = [self.probes.first, *self._scored()]
+        wide = [*self.compared, *([self.own_image] if self.own_image else [])]
+        self._worker.send([self._sweep(narrow), self._sweep(wide)._replace(cast=_TO_FLOAT32)])
+        for sweep, prompt, logits in self._answers():
+            if sweep:
+                self.wide[wide[prompt]] = logits
+            elif prompt == 0:
+                self.narrow = logits
+            else:
+                spool[str(prompt)] = logits
+                self._answered.put((narrow[prompt], spool, str(prompt)))
 
     def finish(self, reference: ReferenceResults) -> None:
-        pending, self._pending = self._pending, []
-        if not pending:
-            return
-        with self._noting_problem(), progress(f"Running {self.runtime}", sum(map(len, pending))) as advance:
-            for sweep, prompt, logits in self._answers():
-                probe = pending[sweep][prompt]
-                if sweep:
-                    self.wide[probe] = logits
-                elif probe is self.probes.first:
-                    self.narrow = logits
-                else:
-                    self._score(probe, logits, reference, self.scores)
-                advance(1)
+        assert self._running
+        with self._noting_problem(), progress(f"Running {self.runtime}", len(self._scored())) as advance:
+            try:
+                for probe, spool, name in iter(self._answered.get, None):
+                    self._score(probe, spool[name], reference, self.scores)
+                    advance(1)
+            except RuntimeRaised:
+                wait([self._running])
+                raise
+            self._running.result()
 
     def trial(self, old: str, new: str, reference: ReferenceResults, *, from_source: bool) -> list[Scores]:
         """The scores that the folder would get with the dtype `new` in place of `old`."""
@@ -148,6 +159,9 @@ class StockRun:
         return list(scores.values())
 
     def close(self) -> None:
+        if self._worker and self._running and wait([self._running], CLOSING_SECONDS).not_done:
+            self._worker.process.kill()
+            wait([self._running])
         worker, self._worker = self._worker, None
         if worker:
             worker.give_back()

@@ -1,109 +1,146 @@
-"""The reports' plots, as SVG that takes its colours from the page."""
+"""The reports' plots, as SVG that takes its colours from the page.
 
-import io
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+They are drawn here because importing matplotlib would take a tenth of a small model's verification.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from markupsafe import Markup
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from mlx_assay.verify.report.schema import LayerError, Loss
 
-# Stand-ins, which become CSS variables so that one plot serves the light page and the dark.
-_COLOURS = {"ink": "#000001", "line": "#000002", "one": "#000003", "two": "#000004", "soft": "#000005"}
-_INK, _LINE, _ONE, _TWO, _SOFT = _COLOURS.values()
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": _LINE,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "axes.axisbelow": True,
-    "grid.color": _LINE,
-    "legend.frameon": False,
-    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), _INK),
-}
+_WIDTH, _HEIGHT = 320, 206
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 306, 22, 170
+_MOST_TICKS = 6
+
+
+class Axis(NamedTuple):
+    name: str
+    ticks: list[float]
+    """The first and the last are its ends."""
+    is_log: bool = False
+
+    def share(self, value: float) -> float:
+        low, high, at = (math.log(x) if self.is_log else x for x in (self.ticks[0], self.ticks[-1], value))
+        return (at - low) / (high - low)
+
+
+def _linear(name: str, values: Sequence[float], least_step: float = 0) -> Axis:
+    low, high = min(values), max(values)
+    rough = max((high - low or abs(high) or 1) / (_MOST_TICKS - 1), least_step)
+    decade = 10 ** math.floor(math.log10(rough))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if decade * factor >= rough)
+    first = math.floor(low / step)
+    return Axis(name, [step * at for at in range(first, max(math.ceil(high / step), first + 1) + 1)])
+
+
+def _logarithmic(name: str, values: Sequence[float]) -> Axis:
+    low, high = min(values), max(values)
+    first, last = math.floor(math.log10(low)), math.floor(math.log10(high)) + 1
+    if high > 50 * low:
+        step = math.ceil((last - first) / (_MOST_TICKS - 1))
+        return Axis(name, [10.0**power for power in range(first, last + step, step)], True)
+    ticks = [factor * 10.0**power for power in range(first - 1, last + 1) for factor in (1, 2, 5)]
+    start, stop = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick > high)
+    return Axis(name, [tick for tick in ticks if start <= tick <= stop], True)
+
+
+@dataclass
+class Plot:
+    across: Axis
+    up: Axis
+    _marks: list[str] = field(default_factory=list)
+    _legend: dict[str, str] = field(default_factory=dict)
+
+    def line(self, points: Sequence[tuple[float, float]], colour: str, label: str = "") -> None:
+        path = " ".join(f"{self._x(x)},{self._y(y)}" for x, y in points)
+        self._marks.append(f'<polyline points="{path}" fill="none" stroke="var(--{colour})"/>')
+        if label:
+            self._legend[label] = colour
+
+    def dot(self, x: float, y: float, colour: str, radius: float, label: str = "") -> None:
+        x, y = self._x(x), self._y(y)
+        self._marks.append(f'<circle cx="{x}" cy="{y}" r="{radius}" fill="var(--{colour})"/>')
+        if label:
+            self._marks.append(_text(x + 6, y - 4, label, "start"))
+
+    def bar(self, start: float, stop: float, height: float) -> None:
+        path = f"M{self._x(start)},{_BOTTOM}V{self._y(height)}H{self._x(stop)}V{_BOTTOM}"
+        self._marks.append(f'<path d="{path}" fill="var(--one)" stroke="var(--paper)"/>')
+
+    def svg(self) -> Markup:
+        frame = [_text((_LEFT + _RIGHT) / 2, _HEIGHT - 4, self.across.name, "middle")]
+        title = _text(-(_TOP + _BOTTOM) / 2, 10, self.up.name, "middle")
+        frame.append(f'<g transform="rotate(-90)">{title}</g>')
+        frame += [_text(self._x(tick), _BOTTOM + 15, f"{tick:g}", "middle") for tick in self.across.ticks]
+        for tick in self.up.ticks:
+            frame.append(f'<path d="M{_LEFT},{self._y(tick)}H{_RIGHT}" stroke="var(--line)"/>')
+            frame.append(_text(_LEFT - 6, self._y(tick) + 3, f"{tick:g}", "end"))
+        for at, (label, colour) in enumerate(reversed(self._legend.items())):
+            frame.append(_text(_RIGHT - 84 * at, 11, f"● {label}", "end", colour))
+        label = f"{self.up.name} by {self.across.name}"
+        start = f'<svg role="img" aria-label="{label}" viewBox="0 0 {_WIDTH} {_HEIGHT}" font-size="10">'
+        # No text of a user or a model is ever drawn.
+        return Markup("".join([start, *frame, *self._marks, "</svg>"]))
+
+    def _x(self, value: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * self.across.share(value), 1)
+
+    def _y(self, value: float) -> float:
+        return round(_BOTTOM + (_TOP - _BOTTOM) * self.up.share(value), 1)
+
+
+def _text(x: float, y: float, text: str, anchor: str, colour: str = "ink") -> str:
+    return f'<text x="{x:g}" y="{y:g}" text-anchor="{anchor}" fill="var(--{colour})">{text}</text>'
 
 
 def error_by_layer(layers: Sequence[LayerError]) -> Markup:
-    def draw(axes: Any) -> None:
-        series = {"accumulated": _ONE, "alone": _TWO, "conversion": _SOFT}
-        for name, colour in series.items():
-            points = [(row.layer, getattr(row, name)) for row in layers if getattr(row, name)]
-            if points and (name != "accumulated" or any(row.alone for row in layers)):
-                axes.plot(*zip(*points, strict=True), ".-", color=colour, label=name)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if axes.lines:
-            _logarithmic(axes)
-            axes.legend(loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=3, handlelength=1.2)
-
-    return _svg(draw, "layer", "relative error")
+    colours = {"accumulated": "one", "alone": "two", "conversion": "soft"}
+    series = {name: [(row.layer, y) for row in layers if (y := getattr(row, name))] for name in colours}
+    if not series["alone"]:
+        del series["accumulated"]
+    errors = [error for points in series.values() for _, error in points]
+    plot = Plot(
+        _linear("layer", [row.layer for row in layers], 1), _logarithmic("relative error", errors or [1])
+    )
+    for name, points in series.items():
+        plot.line(points, colours[name], name if points else "")
+        for point in points:
+            plot.dot(*point, colours[name], 1.8)
+    return plot.svg()
 
 
 def kl_distribution(loss: Loss) -> Markup:
-    def draw(axes: Any) -> None:
-        edges = [float(edge) for edge in loss.histogram]
-        # A bin ends at 2.15 times its start, so a bar as wide as its start leaves a small gap.
-        axes.bar(edges, list(loss.histogram.values()), width=edges, align="edge", color=_ONE)
-        _logarithmic(axes, "x")
-        if loss.kl:
-            axes.axvline(loss.kl, color=_TWO, label="mean")
-            axes.legend(loc="upper left")
-
-    return _svg(draw, "KL, nats", "tokens")
+    bins = [(float(edge), float(edge) * 10 ** (1 / 3), count) for edge, count in loss.histogram.items()]
+    across = _logarithmic("KL, nats", [edge for start, stop, _ in bins for edge in (start, stop)])
+    plot = Plot(across, _linear("tokens", [0, *loss.histogram.values()], 1))
+    for each in bins:
+        plot.bar(*each)
+    if loss.kl >= across.ticks[0]:
+        plot.line([(loss.kl, 0), (loss.kl, plot.up.ticks[-1])], "two", "mean")
+    return plot.svg()
 
 
 def kl_by_position(loss: Loss) -> Markup:
-    def draw(axes: Any) -> None:
-        sizes = [part.name.partition("–") for part in loss.by_position]
-        edges = [*(int(first) for first, _, _ in sizes), int(sizes[-1][2]) + 1]
-        axes.stairs([part.kl for part in loss.by_position], edges, fill=True, color=_ONE)
-
-    return _svg(draw, "position in the window", "mean KL")
+    spans = [[int(end) for end in part.name.split("–")] for part in loss.by_position]
+    kls = [part.kl for part in loss.by_position]
+    plot = Plot(_linear("position in the window", [0, spans[-1][1] + 1], 1), _linear("mean KL", [0, *kls]))
+    for (first, last), kl in zip(spans, kls, strict=True):
+        plot.bar(first, last + 1, kl)
+    return plot.svg()
 
 
 def size_against_kl(points: Sequence[tuple[int, float, float, tuple[float, float], bool]]) -> Markup:
     """For each folder: its number, megabytes, KL and interval, and whether it is a best trade-off."""
-
-    def draw(axes: Any) -> None:
-        best = sorted((size, kl) for _, size, kl, _, is_best in points if is_best)
-        axes.plot([size for size, _ in best], [kl for _, kl in best], color=_ONE, linewidth=1)
-        for number, size, kl, interval, is_best in points:
-            colour = _ONE if is_best else _SOFT
-            axes.plot([size, size], interval, color=colour)
-            axes.plot(size, kl, "o" if is_best else "x", color=colour)
-            axes.annotate(str(number), (size, kl), xytext=(6, 3), textcoords="offset points")
-        if all(kl > 0 for _, _, kl, _, _ in points):
-            _logarithmic(axes)
-
-    return _svg(draw, "size, MB", "KL, nats")
-
-
-def _logarithmic(axes: Any, which: str = "y") -> None:
-    axes.set(**{f"{which}scale": "log"})
-    axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 50 * low else (1,), numticks=7))
-    axis.set_major_formatter("{x:g}")
-    axis.set_minor_locator(NullLocator())
-
-
-def _svg(draw: Callable[[Any], None], across: str, up: str) -> Markup:
-    with rc_context(_STYLE | {"svg.hashsalt": across}):
-        figure = Figure(figsize=(4.2, 2.7))
-        axes = figure.add_axes((0.18, 0.17, 0.79, 0.73), xlabel=across, ylabel=up)
-        draw(axes)
-        text = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", transparent=True, metadata=metadata)
-    svg = text.getvalue()
-    svg = re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])
-    for name, colour in _COLOURS.items():
-        svg = svg.replace(colour, f"var(--{name})")
-    # No text of a user or a model is ever drawn.
-    return Markup(svg.replace("<svg", f'<svg role="img" aria-label="{up} by {across}"', 1))
+    kls = [value for _, _, kl, interval, _ in points for value in (kl, *interval)]
+    up = (_logarithmic if min(kls) > 0 else _linear)("KL, nats", kls)
+    plot = Plot(_linear("size, MB", [size for _, size, *_ in points]), up)
+    plot.line(sorted((size, kl) for _, size, kl, _, is_best in points if is_best), "one")
+    for number, size, kl, interval, is_best in points:
+        colour = "one" if is_best else "soft"
+        plot.line([(size, end) for end in interval], colour)
+        plot.dot(size, kl, colour, 3.5 if is_best else 2.5, str(number))
+    return plot.svg()
