@@ -8,12 +8,14 @@ from mlx_assay.checkpoint.text import LFS_POINTER, read_json, read_text
 from mlx_assay.disk import folded
 from mlx_assay.errors import InputError
 
+_VOCABULARIES = ("*.model", "tokenizer.model.v*", "*.tiktoken", "vocab*.json", "vocab*.txt", "tekken.json")
+_LICENCES = ("licen[cs]e*", "notice*", "use_policy*", "copying*")
 # In lower case. `*.py` is a tokenizer's or processor's remote code, which is copied and never run.
 _PATTERNS = (
-    *("tokenizer*", "*.model", "*.tiktoken", "vocab*.json", "vocab*.txt", "merges.txt", "tekken.json"),
+    *("tokenizer*", *_VOCABULARIES, "merges.txt", "bpe.codes", "emoji.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*"),
     *("generation_config.json", "*processor_config.json", "*.py"),
-    *("licen[cs]e*", "notice*", "use_policy*", "copying*"),
+    *_LICENCES,
 )
 # Parsing a vocabulary would double the time of a small conversion, so only its end is looked at.
 _PARSED_BYTES = 200_000
@@ -39,6 +41,15 @@ def is_companion(name: str) -> bool:
     return "/." not in f"/{name}" and any(
         fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in _PATTERNS
     )
+
+
+def is_licence(name: str) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in _LICENCES)
+
+
+def is_vocabulary(name: str) -> bool:
+    """Whether transformers can build a tokenizer from this file, with no tokenizer.json."""
+    return any(fnmatchcase(name.lower(), pattern) for pattern in _VOCABULARIES)
 
 
 def has_harmful_bom(source: Source, name: str) -> bool:

@@ -32,6 +32,11 @@ def with_setting(config: Config, key: str, value: object) -> Config:
     return config | {key: value} | ({"text_config": text | {key: value}} if isinstance(text, dict) else {})
 
 
+def with_type(config: Config, model_type: str) -> Config:
+    """The config as another family's. It no longer names any code of the checkpoint's own."""
+    return {key: value for key, value in config.items() if key != "auto_map"} | {"model_type": model_type}
+
+
 def check_sizes(config: Config) -> None:
     for key, value in config.items():
         if isinstance(value, dict):

@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff
 
-from mlx_assay.checkpoint.source import FolderSource, read_range
+from mlx_assay.checkpoint.source import read_range
 from mlx_assay.disk import is_metadata
 from mlx_assay.errors import DownloadFailed, InputError
 from mlx_assay.log import notice
@@ -154,7 +154,10 @@ class HubSource:
         return _has_hash(path, stated[-1:]) or not any(_HASH.fullmatch(digest or "") for digest in stated)
 
     def _list_files(self) -> dict[str, int]:
-        config = self._cached("config.json") or self._cached("adapter_config.json")
+        snapshot = Path(
+            constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}", "snapshots", self._commit
+        )
+        config = next(snapshot.rglob("*config.json"), None)
         if not constants.is_offline_mode():
             with suppress(errors.CachedRepoTreeNotFoundError):
                 return {
@@ -165,7 +168,8 @@ class HubSource:
         if config is None:
             raise errors.LocalEntryNotFoundError(self.id)
         notice(f"Offline: using the files of {self.id} that are in the cache")
-        return FolderSource(config.parent).files
+        files = (file for file in sorted(snapshot.rglob("*")) if file.is_file())
+        return {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
 
     @cached_property
     def _listing(self) -> dict[str, RepoFile]:

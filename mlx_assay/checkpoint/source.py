@@ -1,11 +1,15 @@
 """Where a checkpoint's files are: a folder here, or a Hub repo."""
 
 import hashlib
+import re
 import unicodedata
 from pathlib import Path
 from typing import Protocol
 
 from mlx_assay.disk import is_metadata
+
+DRAFT_FOLDER = "mtp"
+"""Where a converted folder keeps its draft head. No stock runtime looks for the model's weights there."""
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 _HASHED_BYTES = 1 << 25
@@ -33,6 +37,11 @@ class Source(Protocol):
         """A string that changes whenever the file does."""
 
 
+def is_draft_file(name: str) -> bool:
+    """Whether a runtime may read this file of the draft head."""
+    return re.fullmatch(rf"{DRAFT_FOLDER}/[^/.][^/]*\.(json|safetensors)", name) is not None
+
+
 def read_range(path: Path, start: int, stop: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
@@ -55,6 +64,7 @@ class FolderSource:
         self.id = str(self.folder)
         self.revision: str | None = None
         entries = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
+        entries += self.folder.glob(f"{DRAFT_FOLDER}/*")
         self.files = {
             self._name(entry): entry.stat().st_size
             for entry in sorted(entries)

@@ -59,6 +59,14 @@ class LazyTensor:
         length = self.shape[-1]
         return self.read_flat(start * length, stop * length).reshape(stop - start, length)
 
+    def cast(self, dtype: np.dtype) -> "LazyTensor":
+        def read(start: int, stop: int) -> np.ndarray:
+            # An overflow is refused where the weights are written, with the tensor's name.
+            with np.errstate(over="ignore", invalid="ignore"):
+                return self.read_flat(start, stop).astype(dtype, copy=False)
+
+        return LazyTensor(self.shape, dtype, read)
+
     def peek(self, start: int, stop: int) -> np.ndarray:
         """A few elements, without downloading their file where that can be helped."""
         return self.read_flat(start, stop)

@@ -22,7 +22,7 @@ _BLOCK = 1 << 21
 def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
     """Drop a stored head that equals the embedding, and use one that differs, as transformers does."""
     tensors = dict(checkpoint.tensors)
-    head, embedding = (_shortest_match(pattern, tensors) for pattern in (_HEAD, _EMBEDDING))
+    head, embedding = head_name(tensors), embedding_name(tensors)
     notes = checkpoint.notes
     if is_tied and head and embedding:
         pair = tensors[embedding], tensors[head]
@@ -35,17 +35,28 @@ def with_tie_settled(checkpoint: Checkpoint, is_tied: bool) -> Checkpoint:
             notes += (f"{head} differs from the embedding that the config ties it to, so both are kept.",)
     elif is_tied and head and "model.norm.weight" in tensors:
         # safetensors' save_model keeps one name of each shared tensor, the first in the alphabet.
-        embedding = "model.embed_tokens.weight"
-        tensors[embedding] = tensors.pop(head)
-        checkpoint = replace(
-            checkpoint, shard_of={**checkpoint.shard_of, embedding: checkpoint.shard_of[head]}
-        )
+        checkpoint = checkpoint.renamed(lambda name: "model.embed_tokens.weight" if name == head else name)
+        tensors = checkpoint.tensors
     config = with_setting(checkpoint.config, TIE, is_tied)
     return replace(checkpoint, config=config, tensors=tensors, notes=notes)
 
 
 def has_head(tensors: Collection[str]) -> bool:
-    return _shortest_match(_HEAD, tensors) is not None
+    return head_name(tensors) is not None
+
+
+def head_name(tensors: Collection[str]) -> str | None:
+    return _shortest_match(_HEAD, tensors)
+
+
+def embedding_name(tensors: Collection[str]) -> str | None:
+    return _shortest_match(_EMBEDDING, tensors)
+
+
+def base_prefix(tensors: Collection[str]) -> str | None:
+    """What the names of the decoder's tensors start with, such as `model.`. None if it has no embedding."""
+    embedding = embedding_name(tensors)
+    return None if embedding is None else re.sub(r"[^.]+\.weight$", "", embedding)
 
 
 def _shortest_match(pattern: re.Pattern, tensors: Collection[str]) -> str | None:

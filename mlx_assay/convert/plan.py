@@ -24,6 +24,8 @@ class PlannedTensor:
     sources: tuple[str, ...]
     role: Role
     width: Width | None = None
+    keeps_grid: bool = False
+    """Whether its floats lie on a grid that the width holds, which then takes the place of plain rounding."""
 
     @property
     def module(self) -> str:
@@ -57,6 +59,8 @@ class Plan:
     """What a budget measured, as the folder's sensitivity.json holds it."""
     transforms: tuple[Transform, ...] = ()
     """The changes to the source's config and tensors, in order. `config` and `tensors` show the result."""
+    draft: "Plan | None" = None
+    """The multi-token prediction head, which is a folder of its own inside this one."""
 
     @property
     def nbytes(self) -> int:

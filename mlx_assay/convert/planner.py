@@ -3,27 +3,36 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.lora.merge import AdaptedSource
 from mlx_assay.checkpoint.quantized import Packed
+from mlx_assay.checkpoint.source import DRAFT_FOLDER
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.checkpoint.tokenizer import stop_id_notes, with_stop_ids
+from mlx_assay.convert.draft import has_draft_head, source_head
 from mlx_assay.convert.options import Options, preset_bits
 from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.write.encode import keeps_codes
+from mlx_assay.convert.write.qat import lies_on_grid
 from mlx_assay.errors import InputError
-from mlx_assay.models.family import Family
+from mlx_assay.models.family import Family, Role
 from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.models.repairs import CONTEXT
 from mlx_assay.quantize.width import AFFINE_GROUPS, Width
 from mlx_assay.transforms import Transform
+from mlx_assay.units import format_bytes
 
 # A small error in a router changes which experts run. Towers and projectors are small and sensitive.
 _FLOAT_ROLES = ("router", "tower", "projector")
+# It holds every narrower grid too.
+_USUAL_GRID = Width(8, 32)
+_GRID_SAMPLE, _GRID_TRIALS, _HUB_REQUESTS = 1024, 3, 8
 
 
 def make_plan(
@@ -37,7 +46,61 @@ def make_plan(
     fixed: Mapping[str, PlannedTensor] | None = None,
 ) -> Plan:
     """Give each tensor a dtype and a width. Tensors in `fixed` keep the ones that they have there."""
-    fixed = fixed or {}
+    plan = _plan_weights(checkpoint, family, config, model, weights, options, fixed or {})
+    draft, draft_notes = _plan_draft(checkpoint, family, config, plan, options)
+    notes = (
+        *checkpoint.notes,
+        *plan.notes,
+        *draft_notes,
+        *stop_id_notes(checkpoint),
+        *(transform.words for transform in transforms if transform.id != CONTEXT),
+        *(f"Stock {difference}." for difference in family.deviations(config)),
+    )
+    config, companions = with_stop_ids(plan.config, checkpoint), tuple(checkpoint.companions)
+    return replace(
+        plan, config=config, companions=companions, notes=notes, transforms=transforms, draft=draft
+    )
+
+
+def _plan_draft(
+    checkpoint: Checkpoint, family: Family, config: Config, main: Plan, options: Options
+) -> tuple[Plan | None, list[str]]:
+    """The head gets the model's usual width and its dtype. A head that cannot be used stops nothing."""
+    if not has_draft_head(checkpoint):
+        return None, []
+    try:
+        head = source_head(checkpoint, config)
+    except InputError as error:
+        return None, [f"The multi-token prediction head is left out. {error}"]
+
+    def role(path: str) -> Role:
+        # Every draft passes through the projection that joins the two inputs.
+        return "projector" if re.search(r"(^|\.)(fc|eh?_proj|h_proj)$", path) else family.role(path)
+
+    width = options.width
+    own = Options(dequantize=options.dequantize, dtype=options.dtype)
+    if width and not (options.experts_only and all(role(name) != "expert" for name in head.weights)):
+        sizes = {"bits": width.bits, "group_size": options.group_size, "mode": width.mode}
+        own = Options(dtype=main.config["dtype"], experts_only=options.experts_only, **sizes)
+    plan = _plan_weights(
+        head.checkpoint, replace(family, role=role), head.config, head.model, head.weights, own, {}
+    )
+    note = (
+        f"The multi-token prediction head is written to {DRAFT_FOLDER}/ ({format_bytes(plan.nbytes)} more). "
+        "mlx-vlm takes that folder as --draft-model."
+    )
+    return plan, [note]
+
+
+def _plan_weights(
+    checkpoint: Checkpoint,
+    family: Family,
+    config: Config,
+    model: nn.Module,
+    weights: Mapping[str, MappedTensor],
+    options: Options,
+    fixed: Mapping[str, PlannedTensor],
+) -> Plan:
     packed = {} if options.dequantize else {name: w.packed for name, w in weights.items() if w.packed}
     quantizes = bool(packed or options.width or any(rule.width for rule in options.parsed_rules))
     dtype = _model_dtype(config, weights, options, quantizes)
@@ -68,22 +131,63 @@ def make_plan(
     wanted = _wanted_widths(quantizable, model, modules, packed, options)
     wanted |= {name: tensor.width for name, tensor in fixed.items()}
     widths = {tensor.name: _fitted(wanted[tensor.name], tensor.shape[-1]) for tensor in quantizable}
-    config = with_stop_ids(config, checkpoint) | {"dtype": dtype.name, "torch_dtype": dtype.name}
-    plan = Plan(
-        config,
-        tuple(fixed.get(each.name) or replace(each, width=widths.get(each.name)) for each in tensors),
-        tuple(checkpoint.companions),
-        (
-            *checkpoint.notes,
-            *_notes(quantizable, wanted, widths),
-            *_source_notes(checkpoint, weights, widths, options),
-            *stop_id_notes(checkpoint),
-            *(transform.words for transform in transforms if transform.id != CONTEXT),
-            *(f"Stock {difference}." for difference in family.deviations(config)),
-        ),
-        transforms=transforms,
-    )
-    return with_quantization_config(plan, model)
+    notes = [*_notes(quantizable, wanted, widths), *_source_notes(checkpoint, weights, widths, options)]
+    grids, grid_notes = _trained_grids(checkpoint, weights, widths, options)
+    widths |= grids
+    tensors = [
+        fixed.get(each.name) or replace(each, width=widths.get(each.name), keeps_grid=each.name in grids)
+        for each in tensors
+    ]
+    config = config | {"dtype": dtype.name, "torch_dtype": dtype.name}
+    return with_quantization_config(Plan(config, tuple(tensors), (), (*notes, *grid_notes)), model)
+
+
+def _trained_grids(
+    checkpoint: Checkpoint,
+    weights: Mapping[str, MappedTensor],
+    widths: Mapping[str, Width | None],
+    options: Options,
+) -> tuple[dict[str, Width], list[str]]:
+    """The weights whose floats lie on a grid, each with the width that keeps it. Their starts are read."""
+    changed = checkpoint.source.changed if isinstance(checkpoint.source, AdaptedSource) else ()
+    starts = {
+        name: (weight.spans[0], width)
+        for name, weight in weights.items()
+        if (width := widths.get(name)) and width.mode == "affine" and weight.spans and weight.size
+        if weight.spans[0].source not in changed and not checkpoint.decoded_from
+    }
+
+    def sample(name: str) -> np.ndarray:
+        source, start, stop = starts[name][0]
+        return checkpoint.tensors[source].peek(start, min(stop, start + _GRID_SAMPLE))
+
+    def keeping(values: np.ndarray, width: Width) -> Width | None:
+        groups = [group for group in sorted(AFFINE_GROUPS, reverse=True) if group <= width.group_size]
+        narrower = (replace(width, group_size=group) for group in groups[: 1 if options.group_size else None])
+        return next((each for each in narrower if lies_on_grid(values, each)), None)
+
+    # On the Hub each sample is a request, so a few weights decide whether the others are looked at.
+    names = sorted(starts, key=_layer_order)
+    tried = names[len(names) // 2 :][:_GRID_TRIALS]
+    if not any(lies_on_grid(sample(name), _USUAL_GRID) for name in tried):
+        return {}, []
+    with ThreadPoolExecutor(_HUB_REQUESTS) as pool:
+        samples = dict(zip(names, pool.map(sample, names), strict=True))
+    may_keep = options.method == "rtn" and not options.has_budget
+    kept = {name: width for name in names if may_keep and (width := keeping(samples[name], starts[name][1]))}
+    notes = []
+    if kept:
+        shown = ", ".join(sorted(set(map(str, kept.values()))))
+        notes.append(
+            f"{len(kept)} weights lie on a grid already, as quantization-aware training leaves them. "
+            f"They keep it ({shown})."
+        )
+    if lost := sum(name not in kept and lies_on_grid(samples[name], _USUAL_GRID) for name in names):
+        notes.append(
+            f"{lost} weights lie on a grid already, which these options round away. "
+            "Plain --bits 4 keeps a 4-bit grid."
+        )
+    return kept, notes
 
 
 def with_quantization_config(plan: Plan, model: nn.Module) -> Plan:

@@ -1,10 +1,13 @@
-"""Prepare a source for planning, in three steps.
+"""Prepare a source for planning, in four steps.
 
 1. `dequantized` presents an MLX folder's quantized weights as floats, which are decoded when read.
-2. `float_source` decides which adapters belong in the model, and merges them lazily.
-3. `map_checkpoint` chooses the repairs, builds the MLX model, and maps the source's tensors onto it.
+2. `intake/` puts right the names and the config that a trainer left.
+3. `float_source` decides which adapters belong in the model, and merges them lazily.
+4. `map_checkpoint` chooses the repairs, builds the MLX model, and maps the source's tensors onto it.
 """
 
+import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,29 +22,33 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor, open_checkpoint
 from mlx_assay.checkpoint.arrays import mlx_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.companions import check_companion
-from mlx_assay.checkpoint.config import context_length
+from mlx_assay.checkpoint.config import context_length, text_section
 from mlx_assay.checkpoint.formats.shards import has_weights
-from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.checkpoint.locate import model_inside, open_source
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter, read_adapter, with_adapter
 from mlx_assay.checkpoint.lora.beside import holds_adapter
 from mlx_assay.checkpoint.quantized import Packed, without_quantization
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import BFLOAT16, FLOAT_DTYPES
-from mlx_assay.checkpoint.tied import with_tie_settled
+from mlx_assay.checkpoint.tied import has_head, head_name, with_tie_settled
+from mlx_assay.convert.intake import taken_in
+from mlx_assay.convert.intake.kinds import explained
 from mlx_assay.convert.options import NO_ADAPTER, Options
 from mlx_assay.errors import ContextNeeded, InputError
 from mlx_assay.models.config import is_tied
-from mlx_assay.models.family import Family
+from mlx_assay.models.family import Family, block_number, is_own_fault
 from mlx_assay.models.fixes import fixes_for
 from mlx_assay.models.layouts import is_unused, lenient_sanitize, with_interleaved_codes
-from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors, some_tensors
+from mlx_assay.models.mapping import MappedTensor, Misfit, check_fit, map_tensors, some_tensors
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import Takes, longrope_choice, moves_in, original_context, repaired, retyping
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Width
 from mlx_assay.transforms import Transform
 from mlx_assay.transforms.adapters import moved_adapter
 from mlx_assay.transforms.transform import REPAIRED_FROM, moved, undoing
+
+_SIZE = re.compile(r"_size$|_dim$|_rank$|experts$")
 
 
 def dequantized(checkpoint: Checkpoint, dtype: np.dtype | None) -> Checkpoint:
@@ -53,20 +60,31 @@ def dequantized(checkpoint: Checkpoint, dtype: np.dtype | None) -> Checkpoint:
         return checkpoint
     floats = [tensors[f"{module}.scales"] for module in modules] + list(tensors.values())
     dtype = dtype or next((part.dtype for part in floats if part.dtype in FLOAT_DTYPES.values()), BFLOAT16)
-    packed = {}
+    packed, settings = {}, _stored_widths(checkpoint)
     for module in modules:
         if f"{module}.global_scale" in tensors:
             raise InputError(f"{module} has a global scale, which is not supported. Convert the float model.")
         names = [f"{module}.{part}" for part in ("weight", "scales", "biases")]
         parts = tuple(tensors.pop(name) for name in names if name in tensors)
-        width = _width(module, parts, checkpoint.config.get("quantization"))
+        width = _width(module, parts, settings)
         tensors[names[0]] = decoded = _decoded(parts, width, dtype)
         packed[names[0]] = Packed(width.bits, width.group_size, width.mode, parts, decoded)
     config = without_quantization(checkpoint.config) | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
     return replace(checkpoint, config=config, tensors=tensors, packed=packed, decoded_from="mlx")
 
 
-def _width(module: str, parts: tuple[LazyTensor, ...], quantization: Config | None) -> Width:
+def _stored_widths(checkpoint: Checkpoint) -> Config:
+    """The config's widths. Without them, a projection that takes the hidden state tells the usual group."""
+    if isinstance(listed := checkpoint.config.get("quantization"), dict):
+        return listed
+    hidden = text_section(checkpoint.config).get("hidden_size")
+    for name, scales in checkpoint.tensors.items():
+        if re.search(r"(qk?v?|up)_proj\.scales$", name) and type(hidden) is int and scales.size > 1:
+            return {"group_size": hidden // scales.shape[-1]}
+    return {}
+
+
+def _width(module: str, parts: tuple[LazyTensor, ...], settings: Config) -> Width:
     """Infer a width from the shapes. Configs omit some modules, so the config only breaks a tie."""
     words, scales = parts[:2]
     if scales.dtype == np.uint8:
@@ -75,7 +93,6 @@ def _width(module: str, parts: tuple[LazyTensor, ...], quantization: Config | No
         widths = [Width(bits, group_size) for bits in AFFINE_BITS for group_size in AFFINE_GROUPS]
     if len(words.shape) > 1 and words.size and (scales.is_float or scales.dtype == np.uint8):
         stored = [(part.shape, part.dtype) for part in parts]
-        settings = quantization if isinstance(quantization, dict) else {}
         listed = settings[module] if isinstance(settings.get(module), dict) else settings
 
         def fits(width: Width) -> bool:
@@ -119,10 +136,13 @@ def float_source(
     source: str | Path | Source, revision: str | None, options: Options, *, merges: bool = True
 ) -> Checkpoint:
     """The source as float tensors under its own names. Adapters are merged in unless `merges` is false."""
-    files = open_source(source, revision) if isinstance(source, str | Path) else source
+    given = open_source(source, revision) if isinstance(source, str | Path) else source
+    files = model_inside(given)
     dtype = FLOAT_DTYPES[options.dtype] if options.dtype else None
     own = _sole_adapter(files, options)
-    checkpoint = _as_floats(_base_of(files, own.base) if own else open_checkpoint(files), options)
+    checkpoint = _as_model(_base_of(own) if own else open_checkpoint(files), options)
+    if files is not given:
+        checkpoint = checkpoint.noting(f"The model is taken from {files.id}.")
     if not merges:
         return checkpoint
     adapters, notes = _adapters(files, own, options)
@@ -144,13 +164,14 @@ def fitted_adapter(adapter: Adapter, checkpoint: Checkpoint) -> Adapter:
         return moved_adapter(adapter, moves_in(checkpoint.config))
     if adapter.layout == "peft" or not fixes_for(str(checkpoint.config.get("model_type"))).mends:
         return adapter
-    with _describing(checkpoint):
+    with describing(checkpoint):
         repair = retyping(family_for(checkpoint.config).translate_config(checkpoint))
     return moved_adapter(adapter, undoing(repair.moves)) if repair else adapter
 
 
 def merged_adapters(files: Source, options: Options) -> list[Adapter]:
     """The adapters that `float_source` merges, in order."""
+    files = model_inside(files)
     return _adapters(files, _sole_adapter(files, options), options)[0]
 
 
@@ -174,7 +195,7 @@ def _adapters(files: Source, own: Adapter | None, options: Options) -> tuple[lis
     # transformers applies a PEFT adapter that lies beside the weights. mlx-lm leaves its own aside.
     if not own and ADAPTER_CONFIG in files.files and any(n.startswith("adapter_model.") for n in files.files):
         own = read_adapter(files)
-        is_held = _is_held(files, own)
+        is_held = _is_held(files, own, Options(model_type=options.model_type))
         if is_held:
             return others, [f"The weights in {files.id} hold its adapter already, so it is not merged again."]
         if is_held is None and others == given:
@@ -186,12 +207,12 @@ def _adapters(files: Source, own: Adapter | None, options: Options) -> tuple[lis
     return given, []
 
 
-def _is_held(files: Source, adapter: Adapter) -> bool | None:
+def _is_held(files: Source, adapter: Adapter, options: Options) -> bool | None:
     if not adapter.base:
         return None
-    model = _as_floats(open_checkpoint(files), Options())
+    model = _as_model(open_checkpoint(files), options)
     try:
-        return holds_adapter(model, _as_floats(open_checkpoint(adapter.base), Options()), adapter)
+        return holds_adapter(model, _as_model(_base_of(adapter), options), adapter)
     except InputError:
         return None
 
@@ -214,7 +235,10 @@ def _ambiguous(files: Source, adapter: Adapter) -> InputError:
 
 def open_weights(checkpoint: Checkpoint, options: Options) -> SourceModel:
     """Map an MLX folder as it is, and any other source as its folder would be. No adapter is merged."""
-    return map_checkpoint(_as_floats(checkpoint, options), options, lambda _: not checkpoint.is_mlx)
+    floats = (
+        _tie_settled(_as_floats(checkpoint, options)) if checkpoint.is_mlx else _as_model(checkpoint, options)
+    )
+    return map_checkpoint(floats, options, lambda _: not checkpoint.is_mlx)
 
 
 def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lambda _: True) -> SourceModel:
@@ -228,7 +252,7 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lamb
             "--trust-remote-code. Remove the key to use mlx-lm's definition."
         )
     family = family_for(checkpoint.config)
-    with _describing(checkpoint):
+    with describing(checkpoint):
         config = family.translate_config(checkpoint)
         mended = repaired(config, checkpoint.tensors, _context(family, config, options), takes)
         if mended.config["model_type"] != config["model_type"]:
@@ -237,20 +261,64 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lamb
         model = family.build(config)
     sanitize = lenient_sanitize(model, checkpoint.config)
     weights = map_tensors(checkpoint.tensors, model, checkpoint.packed, lambda w: sanitize(moved(w, moves)))
-    check_fit(weights, model)
+    try:
+        check_fit(weights, model)
+    except Misfit as misfit:
+        raise _explained(misfit, checkpoint, config) from misfit
     weights = with_interleaved_codes(weights, checkpoint)
     notes = (*checkpoint.notes, *_left_out(checkpoint, config, weights))
     return SourceModel(replace(checkpoint, notes=notes), family, config, model, weights, mended.transforms)
 
 
+def _explained(misfit: Misfit, checkpoint: Checkpoint, config: Config) -> InputError:
+    """The most exact cause that is known: another kind of checkpoint, or the key that is wrong."""
+    if not misfit.missing and misfit.surplus and misfit.surplus == [head_name(misfit.surplus)]:
+        return AlwaysTied(config)
+    if kind := explained(checkpoint, misfit.missing, misfit.surplus):
+        return kind
+    settings = text_section(config)
+    keys = [key for key, value in settings.items() if _SIZE.search(key) and value in misfit.sizes]
+    layers = {block_number(name) for name in misfit.missing or misfit.surplus}
+    held = {block_number(name) for name in checkpoint.tensors}
+    count = settings.get("num_hidden_layers")
+    if type(count) is int and layers and all(n is not None and (n >= count or n not in held) for n in layers):
+        keys = ["num_hidden_layers"]
+    said = "".join(f" ({key} is {settings[key]})" for key in keys if len(keys) == 1)
+    if checkpoint.declared is not None:
+        return InputError(f"{misfit.cause}{said}, so this is no {config['model_type']}. Check --model-type.")
+    return Misfit(misfit.cause + said)
+
+
+class AlwaysTied(InputError):
+    def __init__(self, config: Config) -> None:
+        super().__init__(
+            f"mlx-lm's {config['model_type']} always ties its head to the embedding, and this model has its "
+            "own lm_head.weight. Train it with the head left alone, or kept tied."
+        )
+
+
+def _fits(checkpoint: Checkpoint) -> bool:
+    # Comparing a tied head with its embedding would read both.
+    tie = is_tied(checkpoint) and not has_head(checkpoint.tensors)
+    try:
+        map_checkpoint(with_tie_settled(checkpoint, tie), Options())
+    except AlwaysTied:
+        return True
+    except InputError:
+        return False
+    return True
+
+
 @contextmanager
-def _describing(checkpoint: Checkpoint) -> Iterator[None]:
+def describing(checkpoint: Checkpoint) -> Iterator[None]:
     """The definitions check little, and so a bad value in a config ends in any kind of error."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
+        if is_own_fault(error):
+            raise
         model_type = checkpoint.config["model_type"]
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:300]
         raise InputError(
@@ -279,7 +347,7 @@ def require_context(files: Source, options: Options) -> None:
         return
     checkpoint = float_source(files, None, options, merges=False)
     family = family_for(checkpoint.config)
-    with _describing(checkpoint):
+    with describing(checkpoint):
         choice = longrope_choice(family.translate_config(checkpoint))
     if choice:
         raise ContextNeeded(*choice)
@@ -290,20 +358,28 @@ def _left_out(checkpoint: Checkpoint, config: Config, weights: dict[str, MappedT
     used = {source for weight in weights.values() for source in weight.sources}
     dropped = sorted(name for name in checkpoint.tensors.keys() - used if not is_unused(name, config))
     if "lm_head.weight" in dropped:
-        raise InputError(f"mlx-lm's {config['model_type']} always ties its head, and this model has its own.")
+        raise AlwaysTied(config)
     return [f"MLX's {config['model_type']} has no use for {some_tensors(dropped)}."] if dropped else []
 
 
-def _base_of(adapter: Source, base: str | None) -> Checkpoint:
-    way_out = f"Give the model as the source, with --adapter {adapter.id}."
-    if not base:
-        raise InputError(f"{adapter.id} is an adapter that does not name its model. {way_out}")
+def _base_of(adapter: Adapter) -> Checkpoint:
+    way_out = f"Give the model as the source, with --adapter {adapter.source.id}."
+    if not adapter.base:
+        raise InputError(f"{adapter.source.id} is an adapter that does not name its model. {way_out}")
     try:
-        return open_checkpoint(base)
+        # PEFT ignores the revision of a base that is a folder.
+        return open_checkpoint(adapter.base, None if os.path.isdir(adapter.base) else adapter.base_revision)  # noqa: PTH112
     except InputError as error:
         raise InputError(f"{error}\nThat is the base model of this adapter. {way_out}") from error
 
 
+def _as_model(checkpoint: Checkpoint, options: Options) -> Checkpoint:
+    return _tie_settled(taken_in(_as_floats(checkpoint, options), options.model_type, _fits))
+
+
 def _as_floats(checkpoint: Checkpoint, options: Options) -> Checkpoint:
-    checkpoint = dequantized(checkpoint, FLOAT_DTYPES[options.dtype] if options.dtype else None)
+    return dequantized(checkpoint, FLOAT_DTYPES[options.dtype] if options.dtype else None)
+
+
+def _tie_settled(checkpoint: Checkpoint) -> Checkpoint:
     return with_tie_settled(checkpoint, is_tied(checkpoint))

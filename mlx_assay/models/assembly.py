@@ -9,6 +9,7 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.tied import TIE, has_head
 from mlx_assay.errors import InputError
 from mlx_assay.macos import allow_open_files
+from mlx_assay.models.family import is_own_fault
 from mlx_assay.models.layouts import lenient_sanitize
 from mlx_assay.models.mapping import check_fit
 from mlx_assay.models.parts.ranges import PART_FILE
@@ -70,6 +71,8 @@ def assemble(config: Config, weights: Mapping[str, mx.array], *, sanitize: bool 
             weights = model.sanitize(dict(weights))
         _quantize_as_stored(model, config.get("quantization") or {}, weights)
     except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
+        if is_own_fault(error):
+            raise
         raise InputError(
             f"config.json does not describe this {config['model_type']} model: {error}"
         ) from error

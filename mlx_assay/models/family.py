@@ -1,6 +1,7 @@
 """A Family holds all that is particular to an architecture: its MLX model, config, roles and deviations."""
 
 import re
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
 from mlx_assay.transforms import Transform
 
@@ -24,6 +26,31 @@ _ROLE_PATTERNS: dict[Role, str] = {
     "embedding": r"(^|\.)(\w*embed\w*|wte|wpe)$",
     "head": r"(^|\.)lm_head(\.|$)",
 }
+
+
+class UnknownFamily(InputError):
+    def __init__(self, model_type: object) -> None:
+        is_named = isinstance(model_type, str)
+        self.cause = (
+            f"MLX has no definition of the model_type {str(model_type)[:80]!r}."
+            if is_named
+            else "config.json has no model_type."
+        )
+        way_out = "Try a newer mlx-lm." if is_named else "Add the one that the model's page gives."
+        super().__init__(f"{self.cause} {way_out}")
+
+
+def is_own_fault(error: Exception) -> bool:
+    """Whether our code raised it in a way that no value in a config can cause, such as a misspelt name."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    if not frame.f_globals.get("__name__", "").startswith("mlx_assay."):
+        return False
+    if isinstance(error, AttributeError):
+        return not isinstance(error.obj, dict | list | str | int | float | None) or isinstance(
+            error.obj, nn.Module
+        )
+    is_wrong_call = isinstance(error, TypeError) and re.search("(positional|keyword) argument", str(error))
+    return bool(is_wrong_call) or isinstance(error, NameError | ImportError)
 
 
 def role_by_name(path: str) -> Role:

@@ -56,6 +56,8 @@ class Fixes:
 
     embed_images: Callable[..., mx.array] | None = None
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
+    without_images: str | None = None
+    """For a vision model whose decoder has no class of its own, the text family that computes the same."""
     splits: bool = False
     """As `Family.splits`."""
 

@@ -56,10 +56,28 @@ def lenient_sanitize(model: nn.Module, config: Config) -> Sanitize:
 
 def is_unused(name: str, config: Config) -> bool:
     """Whether PyTorch's logits do without it too: a buffer, or a layer that drafts further tokens."""
-    layer, layers = re.match(r"model\.layers\.(\d{1,6})\.", name), config.get("num_hidden_layers")
-    drafts = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")
-    is_draft = bool(drafts and layer and isinstance(layers, int) and int(layer[1]) >= layers)
-    return is_draft or bool(_BUFFER.search(name) or re.search(r"(^|\.)mtp(_\w+)?\.", name))
+    return is_draft(name, config) or bool(_BUFFER.search(name))
+
+
+def is_draft(name: str, config: Config) -> bool:
+    """Whether a tensor belongs to a multi-token prediction head, which may be stored as a last layer."""
+    if "mtp" in name and re.search(r"(^|\.)mtp(_\w+)?\.", name):
+        return True
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    layers = text.get("num_hidden_layers")
+    if not (isinstance(layers, int) and (text.get("num_nextn_predict_layers") or text.get("num_mtp_layers"))):
+        return False
+    layer = re.match(r"(?:(?:model|language_model)\.)+layers\.(\d{1,6})\.", name)
+    return layer is not None and int(layer[1]) >= layers
+
+
+def is_shared_with_draft(name: str) -> bool:
+    """Of a head's tensors, the buffers, and the copies of the model's embedding and output head."""
+    return bool(_BUFFER.search(name)) or name.endswith((".embed_tokens.weight", ".shared_head.head.weight"))
+
+
+def unfused_experts(weights: Weights, model: nn.Module) -> Weights:
+    return _unfused(weights, _shapes(model))
 
 
 def with_interleaved_codes(weights: dict[str, MappedTensor], source: Checkpoint) -> dict[str, MappedTensor]:

@@ -6,7 +6,7 @@ can be streamed from the source's files, however large they are.
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise, starmap
@@ -21,6 +21,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.arrays import mlx_dtype, numpy_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.errors import InputError
+from mlx_assay.models.family import is_own_fault
 from mlx_assay.upstream.mlx.tracing import graph_events
 
 Sanitize = Callable[[dict[str, mx.array]], dict[str, mx.array]]
@@ -152,6 +153,8 @@ def map_tensors(
     except KeyError as error:
         raise InputError(f"The checkpoint lacks the tensor {error}. Download it again.") from error
     except (ValueError, IndexError, AssertionError, RuntimeError, TypeError, ArithmeticError) as error:
+        if is_own_fault(error):
+            raise
         raise InputError(
             f"The tensors do not fit config.json ({error}). Check the config's sizes."
         ) from error
@@ -177,23 +180,31 @@ def map_tensors(
     return mapped
 
 
+class Misfit(InputError):
+    """Tensors that are not the model's. `sizes` are those that the config implies and a tensor lacks."""
+
+    def __init__(
+        self, cause: str, missing: Sequence[str] = (), surplus: Sequence[str] = (), sizes: Sequence[int] = ()
+    ) -> None:
+        self.cause, self.missing, self.surplus, self.sizes = cause, list(missing), list(surplus), sizes
+        super().__init__(f"{cause}. Check that config.json and the weights come from the same model.")
+
+
 def check_fit(tensors: Mapping[str, LazyTensor | mx.array], model: nn.Module) -> None:
     """Refuse a missing, surplus or misshapen tensor."""
     expected = dict(tree_flatten(model.parameters()))
-    advice = "Check that config.json and the weights come from the same model."
-    if missing := sorted(expected.keys() - tensors.keys()):
-        raise InputError(f"The checkpoint lacks {some_tensors(missing)}. {advice}")
-    if surplus := sorted(tensors.keys() - expected.keys()):
-        raise InputError(f"The model has no place for {some_tensors(surplus)}. {advice}")
+    missing, surplus = sorted(expected.keys() - tensors.keys()), sorted(tensors.keys() - expected.keys())
+    if missing:
+        raise Misfit(f"The checkpoint lacks {some_tensors(missing)}", missing, surplus)
+    if surplus:
+        raise Misfit(f"The model has no place for {some_tensors(surplus)}", surplus=surplus)
     for name, array in expected.items():
         tensor, shape = tensors[name], array.shape
         if isinstance(tensor, LazyTensor) and not tensor.is_float and mx.issubdtype(array.dtype, mx.floating):
-            raise InputError(f"Tensor {name} is {tensor.dtype}, and the model needs floats. {advice}")
+            raise Misfit(f"Tensor {name} is {tensor.dtype}, and the model needs floats")
         if tensor.shape != shape:
-            raise InputError(
-                f"Tensor {name} has the shape {list(tensor.shape)}, "
-                f"and config.json implies {list(shape)}. {advice}"
-            )
+            cause = f"Tensor {name} has the shape {list(tensor.shape)}, and config.json implies {list(shape)}"
+            raise Misfit(cause, sizes=[size for size in shape if size not in tensor.shape])
 
 
 def some_tensors(names: list[str]) -> str:

@@ -5,9 +5,8 @@ import pkgutil
 from functools import cache
 
 from mlx_assay.checkpoint import Config
-from mlx_assay.errors import InputError
 from mlx_assay.models import families
-from mlx_assay.models.family import Family
+from mlx_assay.models.family import Family, UnknownFamily
 from mlx_assay.models.text.stock import text_family
 from mlx_assay.models.vision.stock import vision_family
 
@@ -25,5 +24,5 @@ def family_for(config: Config) -> Family:
     """Our own family for a config if we have one, else mlx-vlm's definition, else mlx-lm's."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
-        raise InputError("config.json has no model_type. Add the one that the model's page gives.")
+        raise UnknownFamily(model_type)
     return own_families().get(model_type) or vision_family(config) or text_family(config)

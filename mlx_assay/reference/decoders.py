@@ -1,5 +1,7 @@
 """Decode a quantized source a second time, from its files, without `checkpoint.quantized`'s arithmetic."""
 
+import json
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,9 +16,11 @@ from mlx_assay.checkpoint.quantized import quantization_settings
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.log import logger
 from mlx_assay.reference.second_opinion import Opinion, first_line, to_torch, unexplained_error
+from mlx_assay.upstream.transformers.source import is_conv1d
 
-_GPTQ_IS_SHARED = (
-    "GPTQ's own packages are not run, so a second decoder of ours stood in for them. "
+_OURS = "a second decoder"
+_IS_SHARED = (
+    "The format's own packages are not run, so a second decoder of ours stood in for them. "
     "Both follow our reading of the format."
 )
 
@@ -45,20 +49,25 @@ def decoding_opinions(checkpoint: Checkpoint) -> Iterator[Opinion]:
     if not checkpoint.decoded_from:
         return
     stored = read_shards(checkpoint.source).tensors
-    settings = quantization_settings(checkpoint.source, checkpoint.json(CONFIG))
+    settings = quantization_settings(checkpoint.source, checkpoint.json(CONFIG), stored)
     by, decode = _DECODERS.get(checkpoint.decoded_from, ("transformers", _small_floats))
     # In the files' order, so that a streamed source fetches each shard once.
     for name in sorted(checkpoint.tensors, key=lambda name: checkpoint.shard_of.get(name, "")):
-        ours = checkpoint.tensors[name]
-        if name in stored and stored[name].dtype == ours.dtype:
+        ours, stored_name = checkpoint.tensors[name], checkpoint.stored_as.get(name, name)
+        if stored.get(stored_name) and (stored[stored_name].dtype, stored[stored_name].shape) == (
+            ours.dtype,
+            ours.shape,
+        ):
             continue
+        flips = not checkpoint.is_mlx and is_conv1d(checkpoint.config, name.removesuffix(".weight"))
         try:
-            theirs = decode(StoredWeight(name, ours.shape, stored, settings))
+            theirs = decode(StoredWeight(stored_name, ours.shape[:: -1 if flips else 1], stored, settings))
+            theirs = theirs.T if flips else theirs
         except (ValueError, LookupError, TypeError, RuntimeError, AssertionError) as error:
             logger.debug("The traceback:", exc_info=True)
             yield Opinion(name, "", shared=f"{by} cannot decode it ({first_line(error)}).")
         else:
-            shared = _GPTQ_IS_SHARED if decode is _gptq else ""
+            shared = _IS_SHARED if by == _OURS else ""
             yield Opinion(name, by, unexplained_error(ours, theirs), shared)
 
 
@@ -117,6 +126,25 @@ def _gptq(weight: StoredWeight) -> torch.Tensor:
     return torch.from_numpy(values)
 
 
+def _bitsandbytes(weight: StoredWeight) -> torch.Tensor:
+    def part(key: str) -> torch.Tensor:
+        return to_torch(weight.stored[weight.name + key].read())
+
+    def looked_up(codes: torch.Tensor, prefix: str) -> torch.Tensor:
+        scales = part(f".{prefix}absmax").flatten()
+        if scales.dtype == torch.uint8:
+            scales = looked_up(scales, "nested_") + state["nested_offset"]
+        factors = scales.float().repeat_interleave(state[f"{prefix}blocksize"])[: len(codes)]
+        return part(f".{prefix}quant_map").float()[codes.int()] * factors
+
+    if (largest := weight.first(f"{weight.module}.SCB")) is not None:
+        return part("") * to_torch(largest).float()[:, None] / 127
+    text = weight.first(*(f"{weight.name}.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")))
+    state, pairs = json.loads(np.asarray(text).tobytes()), part("").flatten().view(torch.uint8)
+    codes = torch.stack([pairs // 16, pairs % 16], dim=1).flatten()[: math.prod(weight.shape)]
+    return looked_up(codes, "").reshape(weight.shape).to(getattr(torch, state["dtype"]))
+
+
 def _mxfp4(weight: StoredWeight) -> torch.Tensor:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -169,7 +197,8 @@ def _compressed_tensors(weight: StoredWeight) -> torch.Tensor:
 _DECODERS: dict[str, tuple[str, Callable[[StoredWeight], torch.Tensor]]] = {
     "mlx": ("MLX", _mlx),
     "awq": ("mlx-lm", _awq),
-    "gptq": ("a second decoder", _gptq),
+    "gptq": (_OURS, _gptq),
+    "bitsandbytes": (_OURS, _bitsandbytes),
     "mxfp4": ("transformers", _mxfp4),
     "compressed-tensors": ("compressed-tensors", _compressed_tensors),
 }

@@ -15,7 +15,7 @@ import torch
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.arrays import to_mlx
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, with_adapter
-from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS, PEFT_WEIGHTS, has_older_experts
+from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS, has_older_experts, peft_weights
 from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger
@@ -46,7 +46,8 @@ def link_for_peft(adapter: Adapter, folder: Path) -> None:
     if has_older_experts(config):
         raise InputError("An earlier PEFT saved it, and stored the experts in another way.")
     write_json(folder / ADAPTER_CONFIG, config)
-    (folder / PEFT_WEIGHTS).symlink_to(adapter.source.path(PEFT_WEIGHTS))
+    weights = peft_weights(adapter.source)
+    (folder / weights).symlink_to(adapter.source.path(weights))
 
 
 def load_peft(reference: Reference, folder: Path | str) -> None:

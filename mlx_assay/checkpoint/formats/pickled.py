@@ -21,6 +21,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.upstream.torch_storage import checkpoint_offset
 
 _DTYPES = {f"torch.{dtype.name}": dtype for dtype in DTYPES.values()}
+_STATE_KEYS = ("state_dict", "model_state_dict", "module", "model")
 _ZIP_HEADER_BYTES = 30
 _LEGACY_COUNT_BYTES = 8
 
@@ -48,6 +49,8 @@ def read_pickled(source: Source, name: str) -> dict[str, LazyTensor]:
         raise damaged from error
     if not isinstance(state, dict):
         raise damaged
+    # Lightning, DeepSpeed and others save the weights beside the rest of a run's state.
+    state = next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), dict)), state)
     tensors = {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
     try:
         return {

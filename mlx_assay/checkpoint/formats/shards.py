@@ -15,6 +15,16 @@ MAX_TENSORS = 1_000_000
 _HUB_REQUESTS = 8
 # In the order that transformers looks for them.
 _WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_UNGATHERED = "holds a training run's shards, which were never gathered."
+_OTHER_FORMATS = {
+    r".*\.gguf": "holds GGUF files. Convert the Hugging Face model that they came from.",
+    r"(modular_)?model_index\.json|diffusion_pytorch_model.*": (
+        "is a diffusion model, and only language and vision-language models convert."
+    ),
+    r"zero_to_fp32\.py|.*_(model|optim)_states\.pt": f"{_UNGATHERED} Run DeepSpeed's zero_to_fp32.py on it.",
+    r".*\.distcp": f"{_UNGATHERED} Run `accelerate merge-weights` on it.",
+    r"model_world_size_\d+_rank_\d+\.pt": f"{_UNGATHERED} Merge them with the trainer that saved them.",
+}
 
 
 class Shards(NamedTuple):
@@ -27,9 +37,11 @@ def has_weights(source: Source) -> bool:
     return any(map(_is_weight_file, source.files))
 
 
-def refuse_gguf(source: Source) -> None:
-    if any(name.lower().endswith(".gguf") for name in source.files):
-        raise InputError(f"{source.id} holds GGUF files. Convert the Hugging Face model that they came from.")
+def refuse_other_formats(source: Source) -> None:
+    """Name what a source holds in place of a config or weights, if its files tell."""
+    for pattern, what in _OTHER_FORMATS.items():
+        if any(re.fullmatch(pattern, name, re.IGNORECASE) for name in source.files):
+            raise InputError(f"{source.id} {what}")
 
 
 def read_shards(source: Source) -> Shards:
@@ -83,7 +95,7 @@ def _choose_files(source: Source) -> tuple[list[str], dict[str, str]]:
             raise InputError(f"{index} lists {missing[0]}, which {source.id} does not hold. Download it.")
     if found := _unlisted_files(source):
         return found, {}
-    refuse_gguf(source)
+    refuse_other_formats(source)
     if has_weights(source):
         raise InputError(
             f"{source.id} has no model.safetensors.index.json, and its weight files are not one whole set. "

@@ -3,32 +3,39 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mlx_assay.checkpoint.formats.pickled import read_pickled
 from mlx_assay.checkpoint.formats.safetensors import read_header
-from mlx_assay.checkpoint.locate import open_source
+from mlx_assay.checkpoint.locate import model_inside, open_source
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
+from mlx_assay.checkpoint.training import refuse_ungathered, without_wrappers
 from mlx_assay.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
+PICKLED_PEFT_WEIGHTS = "adapter_model.bin"
 MLX_WEIGHTS = "adapters.safetensors"
 PEFT_PREFIX = "base_model.model."
 
 # Under each of these PEFT computes something other than `W + scale · B A`.
 _OTHER_ARITHMETIC = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
-    *("trainable_token_indices", "use_bdlora", "use_qalora"),
+    *("use_bdlora", "use_qalora"),
 )
 # The others (PiSSA, OLoRA, LoftQ and the like) change the base weights, and are trained on the result.
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_PEFT_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+_PEFT_PART = re.compile(
+    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+)
+_TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta")
+_TOKEN_COPY = re.compile(r"\.trainable_tokens_(original|delta\.)")
 _MLX_PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
 
 
@@ -58,6 +65,13 @@ class Update:
         return same and self.scale == other.scale and not (self.magnitude or other.magnitude)
 
 
+class TokenRows(NamedTuple):
+    """PEFT's trainable tokens: rows `[tokens, hidden]` that take the place of a weight's own."""
+
+    tokens: list[int]
+    values: LazyTensor
+
+
 @dataclass(frozen=True)
 class Adapter:
     source: Source
@@ -70,11 +84,20 @@ class Adapter:
     """Whole tensors, by name: PEFT's `modules_to_save`, trained biases, or a full fine-tune."""
     base_copies: dict[str, LazyTensor]
     """Base tensors as they were in training, which PEFT saves for the embedding and the head."""
+    token_rows: dict[str, TokenRows] = field(default_factory=dict)
+    """By module."""
+    base_revision: str | None = None
 
 
 def open_adapter(adapter: str | Path) -> Adapter:
     """Read the adapter in a folder or a Hub repo."""
-    return read_adapter(open_source(adapter))
+    return read_adapter(model_inside(open_source(adapter)))
+
+
+def peft_weights(source: Source) -> str:
+    """The file that PEFT would load."""
+    is_pickled = PEFT_WEIGHTS not in source.files and PICKLED_PEFT_WEIGHTS in source.files
+    return PICKLED_PEFT_WEIGHTS if is_pickled else PEFT_WEIGHTS
 
 
 def read_adapter(source: Source) -> Adapter:
@@ -82,10 +105,11 @@ def read_adapter(source: Source) -> Adapter:
         raise InputError(f"{source.id} has no {ADAPTER_CONFIG}. Give the folder of a PEFT or mlx-lm adapter.")
     config = read_json(source.path(ADAPTER_CONFIG))
     is_peft = "peft_type" in config or MLX_WEIGHTS not in source.files
-    weights = PEFT_WEIGHTS if is_peft else MLX_WEIGHTS
+    weights = peft_weights(source) if is_peft else MLX_WEIGHTS
     if weights not in source.files:
         raise InputError(f"{source.id} has neither {PEFT_WEIGHTS} nor {MLX_WEIGHTS}. Download its weights.")
-    tensors, _ = read_header(source, weights)
+    tensors = read_pickled(source, weights) if weights.endswith(".bin") else read_header(source, weights)[0]
+    refuse_ungathered(tensors)
     if not tensors:
         raise InputError(f"{weights} in {source.id} holds no tensor. Save the adapter again.")
     return (_from_peft if is_peft else _from_mlx_lm)(source, config, tensors)
@@ -93,9 +117,11 @@ def read_adapter(source: Source) -> Adapter:
 
 def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:
     _require_plain_lora(config)
-    tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in tensors.items()}
+    tensors = {without_wrappers(name): tensor for name, tensor in tensors.items()}
     # After adding tokens, PEFT also saves the module that one in `modules_to_save` replaced. It never runs.
     tensors = {name: tensor for name, tensor in tensors.items() if ".original_module." not in name}
+    # With them it saves the trained rows a second time, under the adapter's name.
+    tensors = {name: tensor for name, tensor in tensors.items() if not _TOKEN_COPY.search(name)}
     modules, others = _by_module(tensors, _PEFT_PART)
     updates: dict[str, Update] = {}
     for module, parts in modules.items():
@@ -117,13 +143,34 @@ def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -
         updates[module] = _checked(module, Update(left, right, scale, magnitude), rank)
     copies = {name: others.pop(name) for name in list(others) if name.endswith(".base_layer.weight")}
     base = _text(config.get("base_model_name_or_path"))
-    return Adapter(source, "peft", base, updates, _unwrapped(others), _unwrapped(copies))
+    rows = {
+        match[1]: _token_rows(config, match[1], _finite(match[0], others.pop(match[0])))
+        for match in map(_TOKEN_ROWS.fullmatch, list(others))
+        if match
+    }
+    revision = _text(config.get("revision"))
+    return Adapter(source, "peft", base, updates, _unwrapped(others), _unwrapped(copies), rows, revision)
+
+
+def _token_rows(config: Config, module: str, values: LazyTensor) -> TokenRows:
+    tokens = config.get("trainable_token_indices")
+    if isinstance(tokens, dict):
+        tokens = next((listed for key, listed in tokens.items() if module.endswith(key)), None)
+    is_listed = isinstance(tokens, list) and tokens and all(type(i) is int and i >= 0 for i in tokens)
+    if not (tokens and is_listed and values.shape[:-1] == (len(tokens),)):
+        raise _damaged(module)
+    return TokenRows(tokens, values)
 
 
 def _require_plain_lora(config: Config) -> None:
     way_out = "Merge it in PEFT, and convert the result."
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
         raise InputError(f"This is a {config['peft_type']} adapter, and only LoRA is supported. {way_out}")
+    if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        raise InputError(
+            f"This adapter makes its model a classifier or a reward model (task_type {config['task_type']}), "
+            "which predicts no text. Only language and vision-language models convert."
+        )
     for key in _OTHER_ARITHMETIC:
         if config.get(key):
             raise InputError(f"The adapter uses {key}, which is not supported. {way_out}")
@@ -262,7 +309,10 @@ def _text(value: Any) -> str | None:
 
 
 def _unwrapped(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    return {re.sub(r"\.(base_layer|modules_to_save)(?=\.)", "", name): t for name, t in tensors.items()}
+    return {
+        re.sub(r"\.(token_adapter|base_layer|modules_to_save(\.default)?)(?=\.)", "", name): t
+        for name, t in tensors.items()
+    }
 
 
 def _finite(name: str, tensor: LazyTensor) -> LazyTensor:

@@ -9,18 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
+from mlx_assay.checkpoint.companions import is_vocabulary
 from mlx_assay.checkpoint.config import with_setting
-from mlx_assay.checkpoint.lora.files import Adapter, Update, is_token_embedding, open_adapter
+from mlx_assay.checkpoint.lora.files import Adapter, TokenRows, Update, is_token_embedding, open_adapter
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
 from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.errors import InputError
+from mlx_assay.upstream.transformers.source import is_conv1d
 
-# transformers stores these families' projections as `[inputs, outputs]`.
-CONV1D_FAMILIES = ("gpt2", "openai-gpt")
 _TOKENIZER_FILE = re.compile(
-    r"tokenizer.*|(special_tokens_map|added_tokens|vocab)\.json|merges\.txt|.*chat_template.*"
+    r"tokenizer.*|(special_tokens_map|added_tokens|vocab|tekken)\.json|(merges|vocab)\.txt|[^/]*\.(model|tiktoken)"
+    r"|.*chat_template.*"
 )
 # Rows are merged in float64, so that the result does not depend on how a reader cuts a tensor.
 _BLOCK_ELEMENTS = 1 << 19
@@ -43,6 +44,8 @@ def with_adapter(
     if tied and adapter.base_copies:
         tensors[tied] = tensors[HEAD] = tensors[HEAD if tensors[tied] is checkpoint.tensors[tied] else tied]
     _replace_tensors(tensors, adapter.replacements, dtype)
+    for module, rows in adapter.token_rows.items():
+        _replace_rows(tensors, module, rows, dtype)
 
     places = Places({name: tensor.shape for name, tensor in tensors.items()})
     patches: dict[str, dict[Place, Update]] = defaultdict(dict)
@@ -89,8 +92,7 @@ def _tied_embedding(checkpoint: Checkpoint) -> str | None:
 
 
 def _flips(checkpoint: Checkpoint, module: str) -> bool:
-    is_conv1d = checkpoint.config.get("model_type") in CONV1D_FAMILIES and not checkpoint.is_mlx
-    return is_conv1d and module.rpartition(".")[2].startswith("c_")
+    return not checkpoint.is_mlx and is_conv1d(checkpoint.config, module)
 
 
 def _replace_tensors(
@@ -104,6 +106,27 @@ def _replace_tensors(
             shape = (*place.shape[:1], *shape[1:])
         target = places.require(name, shape).tensor
         tensors[target] = _merged(tensor, {}, False, dtype or tensors[target].dtype)
+
+
+def _replace_rows(
+    tensors: dict[str, LazyTensor], module: str, rows: TokenRows, dtype: np.dtype | None
+) -> None:
+    """PEFT keeps a tied head in step with the trained rows of its embedding."""
+    place = Places({name: tensor.shape for name, tensor in tensors.items()}).get(f"{module}.weight")
+    if place is None or place.shape[1:] != rows.values.shape[1:] or max(rows.tokens) >= place.shape[0]:
+        raise InputError(
+            f"The model has no place for the adapter's trained tokens in {module}. "
+            "If tokens were added, save the adapter with save_embedding_layers=True."
+        )
+    base, tokens = tensors[place.tensor], np.array(rows.tokens)
+
+    def read(start: int, stop: int) -> np.ndarray:
+        values, inside = base.read_rows(start, stop).astype(np.float32), (start <= tokens) & (tokens < stop)
+        values[tokens[inside] - start] = rows.values.read()[inside]
+        return values
+
+    changed = LazyTensor.by_rows(base.shape, dtype or base.dtype, read)
+    tensors |= {name: changed for name, tensor in tensors.items() if tensor is base}
 
 
 def _stays_tied(tensors: dict[str, LazyTensor], patches: dict[str, dict[Place, Update]], tied: str) -> bool:
@@ -161,7 +184,7 @@ class AdaptedSource:
         """The tensors that differ from those in the files."""
         self.id, self.revision = base.id, base.revision
         self._holders = dict.fromkeys(base.files, base)
-        if adapter.files.keys() & {"tokenizer.json", "tokenizer.model"}:
+        if any(name == "tokenizer.json" or is_vocabulary(name) for name in adapter.files):
             self._holders = {name: base for name in base.files if not _TOKENIZER_FILE.fullmatch(name)}
             self._holders |= {name: adapter for name in adapter.files if _TOKENIZER_FILE.fullmatch(name)}
         self.files = {name: holder.files[name] for name, holder in self._holders.items()}

@@ -8,6 +8,7 @@ import numpy as np
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.convert.plan import PlannedTensor
+from mlx_assay.convert.write.qat import quantize_on_grid
 from mlx_assay.errors import InputError
 from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.quantize.rtn import NotFinite, check_finite, quantize
@@ -60,7 +61,8 @@ def encode(piece: Piece, weights: Mapping[str, LazyTensor]) -> list[np.ndarray]:
         values = source.astype(tensor.dtype, copy=False)
         try:
             if tensor.width:
-                return quantize(values.reshape(-1, tensor.shape[-1]), tensor.width)
+                rounding = quantize_on_grid if tensor.keeps_grid else quantize
+                return rounding(values.reshape(-1, tensor.shape[-1]), tensor.width)
             if weight.is_float:
                 check_finite(values)
         except NotFinite as error:

@@ -10,8 +10,10 @@ from typing import Any
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.companions import check_companion, has_harmful_bom
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.checkpoint.source import DRAFT_FOLDER
 from mlx_assay.checkpoint.text import write_json
 from mlx_assay.checkpoint.tokenizer import EOS_KEY, GENERATION_CONFIG, eos_ids, hidden_stop_ids
+from mlx_assay.convert.draft import source_head
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.plan import Plan, lay_out
 from mlx_assay.convert.record import (
@@ -61,15 +63,31 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
         with staged(output, fingerprint) as stage:
             sizes = job.checkpoint.source.files
             needed = stage.require_space(
-                sum(shard.nbytes for shard in lay_out(job.plan))
+                sum(shard.nbytes for plan in (job.plan, job.plan.draft) if plan for shard in lay_out(plan))
                 + sum(sizes[name] for name in job.plan.companions)
             )
             if ranks.size == 1 and not streamed:
                 _require_space_for_source(job.checkpoint, stage, needed)
             ranks.from_leader(True)
-            record = finish_folder(job, stage.folder, write_weights(stage))
+            hashes = write_weights(stage)
+            hashes.files.update(_write_draft(job, stage))
+            record = finish_folder(job, stage.folder, hashes)
     ranks.from_leader(asdict(record))
     return record
+
+
+def _write_draft(job: Job, stage: Stage) -> dict[str, str]:
+    """The sha256 of each file of the draft head, if the model has one. Rank 0 writes all of it."""
+    if not (plan := job.plan.draft):
+        return {}
+    own = Stage(stage.folder / DRAFT_FOLDER, stage.work / DRAFT_FOLDER)
+    for folder in (own.folder, own.work):
+        folder.mkdir(exist_ok=True)
+    weights = source_head(job.checkpoint, job.plan.config).weights
+    hashes = write_weight_files(plan, weights, own, "Writing the draft head").files
+    write_json(own.folder / CONFIG, plan.config)
+    hashes |= {name: file_sha256(own.folder / name) for name in (INDEX, CONFIG)}
+    return {f"{DRAFT_FOLDER}/{name}": digest for name, digest in hashes.items()}
 
 
 def _require_space_for_source(checkpoint: Checkpoint, stage: Stage, for_output: int) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.companions import is_vocabulary
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
@@ -20,7 +21,7 @@ _AWKWARD = ("", " ", "  two spaces,\ta tab\r\n\n", "1234567.89 ÀÉ e\u0301 ﬁ 
 def add_tokenizer_json(checkpoint: Checkpoint, plan: Plan, folder: Path) -> list[str]:
     """The names that `folder`, which holds its companions, has gained. A file that differs is left out."""
     names = {name.lower() for name in plan.companions}
-    has_vocabulary = any(name in ("vocab.json", "vocab.txt") or name.endswith(".model") for name in names)
+    has_vocabulary = any(map(is_vocabulary, names))
     if TOKENIZER in names or not has_vocabulary:
         return []
     try:

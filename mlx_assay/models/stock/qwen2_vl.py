@@ -14,4 +14,4 @@ def flattened(config: Config) -> Config:
     return {key: value for key, value in flat.items() if key not in ("text_config", "rope_parameters")}
 
 
-FIXES = Fixes(spell_for_vlm=lambda config: flattened(tower_named_as_model(config)))
+FIXES = Fixes(spell_for_vlm=lambda config: flattened(tower_named_as_model(config)), without_images="qwen2")

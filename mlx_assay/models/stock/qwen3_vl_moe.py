@@ -28,4 +28,6 @@ def deviations(config: Config) -> Iterator[Deviation]:
     yield Deviation("gelu-form", "mlx-vlm", words, tolerance=SMALL_ERROR)
 
 
-FIXES = Fixes(spell_for_vlm=tower_named_as_model, relayout=relayout, deviations=deviations)
+FIXES = Fixes(
+    spell_for_vlm=tower_named_as_model, relayout=relayout, deviations=deviations, without_images="qwen3_moe"
+)

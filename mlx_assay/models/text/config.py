@@ -27,10 +27,14 @@ def stock_config(checkpoint: Checkpoint) -> Config:
         if isinstance(text := config.get("text_config"), dict) and isinstance(text.get("model_type"), str):
             config["text_config"] = _spelled(text)
         config = _spelled(config)
-        config["model_type"] = TEXT_HALVES.get(config["model_type"], config["model_type"])
+    config["model_type"] = TEXT_HALVES.get(config["model_type"], config["model_type"])
     # The whole model's config class fails on this key, and with it the tokenizer. mlx-lm reads the newer one.
     if config["model_type"] in TEXT_HALVES.values() and config.get("rope_parameters"):
         config.pop("rope_scaling", None)
+    # Only mlx-vlm drafts with a head, and it opens such a type only with the decoder's settings nested.
+    has_head = any(name.startswith("mtp.") for name in checkpoint.tensors)
+    if has_head and config["model_type"] in TEXT_HALVES.values() and "text_config" not in config:
+        config["text_config"] = config | {"model_type": f"{config['model_type']}_text"}
     return config
 
 

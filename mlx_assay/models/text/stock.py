@@ -13,12 +13,12 @@ import mlx.nn as nn
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.decoder_config import longrope_sets, yarn_deviations
-from mlx_assay.models.family import Deviation, Family
+from mlx_assay.models.family import Deviation, Family, UnknownFamily
 from mlx_assay.models.fixes import fixes_for, scaling_kind, sliding_window
 from mlx_assay.models.text.config import stock_config
 from mlx_assay.transforms.retype import OTHER_YARN
 from mlx_assay.transforms.transform import REPAIRED_FROM
-from mlx_assay.upstream.mlx_lm.definitions import definition, keys_used, require_definition
+from mlx_assay.upstream.mlx_lm.definitions import definition, definition_name, keys_used, model_types
 from mlx_assay.upstream.source_text import transformers_defaults
 
 _TAGGED_FLOATS = {"Infinity": math.inf, "-Infinity": -math.inf, "NaN": math.nan}
@@ -30,7 +30,8 @@ _PARTIAL_KEYS = {"partial_rotary_factor", "rope_parameters", "rotary_dim", "rota
 
 
 def text_family(config: Config) -> Family:
-    require_definition(config)
+    if definition_name(config) not in model_types():
+        raise UnknownFamily(config["model_type"])
     fixes = fixes_for(config["model_type"])
     if refusal := fixes.refusal(config):
         raise InputError(refusal)

@@ -56,8 +56,9 @@ def _with_defaults(config: Config, definition: ModuleType) -> Config:
 def _values(parsed: Any) -> Config:
     """A transformers config's settings, each under all of its names."""
     values = parsed.to_dict()
+    # Not by `getattr`, which raises for a key that differs from layer to layer.
     for key in values:
-        if isinstance(section := getattr(parsed, key, None), transformers.PreTrainedConfig):
+        if isinstance(section := vars(parsed).get(key), transformers.PreTrainedConfig):
             values[key] = _values(section)
     values = {alias: values.get(key) for alias, key in parsed.attribute_map.items()} | values
     if not values.get("head_dim") and values.get("hidden_size") and values.get("num_attention_heads"):

@@ -18,9 +18,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.fixes import fixes_for
 from mlx_assay.upstream.mlx_vlm.models import open_definition, prompt_logits, sanitized
-
-# Versions of transformers add and remove these levels of a tensor's name. mlx-vlm knows only some versions.
-_WRAPPERS = {"model", "vision_model", "language_model"}
+from mlx_assay.upstream.transformers.source import core_name
 
 
 def build_model(config: Config) -> nn.Module:
@@ -60,26 +58,22 @@ def _with_model_names(
     free = defaultdict(list)
     for name in names:
         if name not in weights:
-            free[_core(name)].append(name)
+            free[core_name(name)].append(name)
     weights, known = dict(weights), set(names)
     for name in [name for name in weights if name not in known]:
-        if len(free[_core(name)]) == 1:
-            weights[free[_core(name)].pop()] = weights.pop(name)
+        if len(free[core_name(name)]) == 1:
+            weights[free[core_name(name)].pop()] = weights.pop(name)
     if tied:
         _settle_head(weights, names)
     return weights
 
 
-def _core(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
 def _settle_head(weights: dict[str, mx.array], names: Sequence[str]) -> None:
     """Some definitions always have a head, and some sources store a tied one."""
-    embeddings = [name for name in weights if _core(name) == "embed_tokens.weight"]
-    heads = [name for name in names if _core(name) == "lm_head.weight"]
+    embeddings = [name for name in weights if core_name(name) == "embed_tokens.weight"]
+    heads = [name for name in names if core_name(name) == "lm_head.weight"]
     if not heads:
-        for name in [name for name in weights if _core(name) == "lm_head.weight"]:
+        for name in [name for name in weights if core_name(name) == "lm_head.weight"]:
             del weights[name]
     elif embeddings:
         weights.setdefault(heads[0], weights[embeddings[0]])

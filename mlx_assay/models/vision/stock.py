@@ -19,12 +19,16 @@ _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", 
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
 
 
+def sees(config: Config) -> bool:
+    return any(config.get(key) for key in _VISION_KEYS)
+
+
 def vision_family(config: Config) -> Family | None:
     """mlx-vlm's definition of a model that sees. mlx-lm defines some of them too, but drops their towers."""
-    model_type, sees = config["model_type"], any(config.get(key) for key in _VISION_KEYS)
-    if sees and not is_installed():
+    model_type = config["model_type"]
+    if sees(config) and not is_installed():
         raise InputError(f"{model_type!r} is a vision model. {_INSTALL}")
-    if (not sees and model_type in module_names()) or not has_vision_definition(model_type):
+    if (not sees(config) and model_type in module_names()) or not has_vision_definition(model_type):
         return None
     return Family(
         (model_type,),

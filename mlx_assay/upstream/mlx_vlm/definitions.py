@@ -16,6 +16,20 @@ def has_vision_definition(model_type: str) -> bool:
     return package is not None and _aliases(package).get(name, name) in _definitions(package)
 
 
+def vision_types() -> list[str]:
+    package = package_folder("mlx_vlm")
+    names = {*_definitions(package), *_aliases(package)} if package else ()
+    return sorted(filter(has_vision_definition, names))
+
+
+@cache
+def drafted_types() -> frozenset[str]:
+    """The families whose multi-token prediction head it splits off."""
+    package = package_folder("mlx_vlm")
+    body = ast.parse((package / "speculative/drafters/mtp_split.py").read_bytes()).body if package else []
+    return frozenset(assigned_literals(body).get("MTP_SPLITTERS", ()))
+
+
 @cache
 def _aliases(package: Path) -> dict[str, str]:
     return assigned_literals(ast.parse((package / "utils.py").read_bytes()).body)["MODEL_REMAPPING"]

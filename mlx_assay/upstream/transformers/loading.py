@@ -20,6 +20,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from mlx_assay.upstream.transformers.source import core_name
+
 
 def saved_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
     """The tensors that `save_pretrained` would write, tied ones too."""
@@ -40,22 +42,34 @@ class Conversions:
         # A converter with several outputs is filed under its first.
         self._inputs: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
         self._made_with: dict[str, str] = {}
+        by_core = defaultdict(list)
+        for name in state:
+            by_core[core_name(name)].append(name)
+        strays = []
         for name in sorted(names, key=dot_natural_key):
             target, pattern = rename_source_key(name, renamings, converters, prefix, state)
             if target not in state and name in state:
                 target, pattern = name, None
-            if target not in state:
-                continue
-            self._inputs[target].append((name, pattern))
-            outputs = self._converters[pattern].target_patterns if pattern else []
-            for output in outputs[1:]:
-                self._made_with[target.replace(outputs[0], output)] = target
+            if target in state:
+                self._file(name, target, pattern)
+            elif len(places := by_core[core_name(target)]) == 1:
+                strays.append((name, places[0], pattern))
+        taken = set(self._inputs)
+        for name, target, pattern in strays:
+            if target not in taken:
+                self._file(name, target, pattern)
         self._made_with |= {target: target for target in self._inputs}
 
         # Either of a tied pair may be the one on disk. If both are, transformers keeps them apart.
         tied = getattr(model, "all_tied_weights_keys", None) or {}
         pairs = [*tied.items(), *((second, first) for first, second in tied.items())]
         self._tied_to = {a: b for a, b in pairs if a not in self._made_with and b in self._made_with}
+
+    def _file(self, name: str, target: str, pattern: str | None) -> None:
+        self._inputs[target].append((name, pattern))
+        outputs = self._converters[pattern].target_patterns if pattern else []
+        for output in outputs[1:]:
+            self._made_with[target.replace(outputs[0], output)] = target
 
     def __contains__(self, parameter: str) -> bool:
         return parameter in self._made_with or parameter in self._tied_to

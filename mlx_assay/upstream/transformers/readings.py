@@ -16,7 +16,7 @@ def settings_read(config: Any) -> dict[str, Any]:
     values = {
         key: value for key, value in config.to_dict().items() if key in words or hasattr(type(config), key)
     }
-    sections = {key: getattr(config, key, None) for key in values}
+    sections = {key: vars(config).get(key) for key in values}
     return values | {
         key: settings_read(section)
         for key, section in sections.items()

@@ -1,0 +1,83 @@
+"""Find a source's multi-token prediction head, as the draft model that mlx-vlm and Swift load.
+
+Such a head predicts the token after next (Gloeckle et al., 2024, arXiv:2404.19737; DeepSeek-V3,
+arXiv:2412.19437). It shares the model's embedding and output head, and so holds neither.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import mlx.nn as nn
+import numpy as np
+
+from mlx_assay.checkpoint import Checkpoint, Config, open_checkpoint
+from mlx_assay.checkpoint.locate import Subfolder
+from mlx_assay.checkpoint.quantized import without_quantization
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.source import DRAFT_FOLDER
+from mlx_assay.convert.sources import dequantized, describing
+from mlx_assay.errors import InputError
+from mlx_assay.models.layouts import is_draft, is_shared_with_draft, unfused_experts
+from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors
+from mlx_assay.upstream.mlx_vlm.definitions import drafted_types, is_installed
+
+
+class DraftHead(NamedTuple):
+    checkpoint: Checkpoint
+    """Holds the tensors that `weights` are made from."""
+    config: Config
+    model: nn.Module
+    weights: dict[str, MappedTensor]
+
+
+def has_draft_folder(checkpoint: Checkpoint) -> bool:
+    return f"{DRAFT_FOLDER}/{CONFIG}" in checkpoint.source.files
+
+
+def has_draft_head(checkpoint: Checkpoint) -> bool:
+    return has_draft_folder(checkpoint) or any(
+        is_draft(name, checkpoint.config) for name in checkpoint.tensors
+    )
+
+
+def source_head(checkpoint: Checkpoint, config: Config, dtype: np.dtype | None = None) -> DraftHead:
+    """`config` is the folder's. With `dtype`, the tensors are cast to it before any arithmetic.
+
+    An InputError says why no stock runtime can have this head.
+    """
+    if not is_installed():
+        raise InputError("Its layout is mlx-vlm's. Run `pip install '.[vision]'` in mlx-assay's folder.")
+    if has_draft_folder(checkpoint):
+        return folder_head(checkpoint, dtype)
+    if config["model_type"] not in drafted_types():
+        raise InputError(f"No stock runtime drafts with the head of a {config['model_type']} model.")
+    from mlx_assay.upstream.mlx_vlm.drafts import HeadSplitter, build_drafter
+
+    with describing(checkpoint):
+        splitter = HeadSplitter(without_quantization(config))
+        model = build_drafter(splitter.config())
+    tensors = {
+        name: tensor.cast(dtype) if dtype and tensor.is_float else tensor
+        for name, tensor in checkpoint.tensors.items()
+        if splitter.takes(name) and not is_shared_with_draft(name)
+    }
+    sanitize = partial(splitter.sanitize, is_mlx=checkpoint.is_mlx)
+    weights = map_tensors(tensors, model, checkpoint.packed, lambda w: unfused_experts(sanitize(w), model))
+    check_fit(weights, model)
+    return DraftHead(checkpoint, splitter.config(), model, weights)
+
+
+def folder_head(folder: Checkpoint, dtype: np.dtype | None = None) -> DraftHead:
+    """The head that a converted folder holds, as floats."""
+    from mlx_assay.upstream.mlx_vlm.drafts import build_drafter
+
+    stored = dequantized(replace(open_checkpoint(Subfolder(folder.source, DRAFT_FOLDER)), is_mlx=True), dtype)
+    config = without_quantization(stored.config)
+    if not str(config.get("model_type")).endswith(("_mtp", "_dspark")):
+        raise InputError(f"{DRAFT_FOLDER}/{CONFIG} does not have the model_type of a draft head.")
+    with describing(stored):
+        model = build_drafter(config)
+    weights = map_tensors(stored.tensors, model, stored.packed)
+    check_fit(weights, model)
+    return DraftHead(stored, config, model, weights)
