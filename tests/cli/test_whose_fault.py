@@ -16,9 +16,9 @@ def broken(error):
     return raises
 
 
-def test_a_bug_in_our_padded_cache_is_not_hidden(tmp_path, monkeypatch):
+def test_a_bug_in_our_paged_cache_is_not_hidden(tmp_path, monkeypatch):
     source = tiny.save_model(tmp_path, "qwen2")
-    monkeypatch.setattr("mlx_assay.quantize.kv.layers._padded", broken(AttributeError("ours")))
+    monkeypatch.setattr("mlx_assay.quantize.kv.paged.cache.PagedCache.select", broken(AttributeError("ours")))
     with pytest.raises(AttributeError, match="ours"):
         tiny.run("generate", source, "--prompt", "One", "--prompt", "Another", "--max-tokens", 1)
 
