@@ -43,6 +43,14 @@ def typical_error(got: np.ndarray, right: np.ndarray) -> float:
     )
 
 
+def wilson_interval(passed: int, trials: int) -> tuple[float, float]:
+    """A 95% interval of a share, which stays sound near 0 and 1 (Wilson, 1927)."""
+    z = 1.96
+    centre = (passed + z**2 / 2) / (trials + z**2)
+    half = z * math.sqrt(passed * (trials - passed) / trials + z**2 / 4) / (trials + z**2)
+    return max(centre - half, 0), min(centre + half, 1)
+
+
 def interval(blocks: Sequence[tuple[int, float]]) -> tuple[float, float]:
     """A 95% bootstrap interval of the mean, from the `(tokens, mean)` of each run of text.
 

@@ -1,5 +1,6 @@
 """The flags that `convert` and `inspect` share. mlx_lm.convert's spellings work too."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -17,6 +18,14 @@ def _choice(*names: str) -> click.Choice:
     return click.Choice(names, case_sensitive=False)
 
 
+def _widths(_: click.Context, __: click.Parameter, typed: str | None) -> list[int]:
+    if typed is None:
+        return []
+    if not re.fullmatch(r"\s*-?\d{1,4}(\s*,\s*\d{1,4})*[\s,]*", typed):
+        raise click.BadParameter(f"{typed[:40]!r} is not a width such as 4, or a list such as 4,6,8.")
+    return list(dict.fromkeys(map(int, re.findall(r"-?\d+", typed))))
+
+
 context_option = click.option(
     "--context",
     metavar="N",
@@ -24,11 +33,18 @@ context_option = click.option(
 )
 
 _FLAGS = [
-    click.argument("source", required=False),
+    click.argument("sources", nargs=-1, metavar="SOURCE"),
     click.option("--hf-path", "--model", "named_source", hidden=True),
     click.option("--revision", metavar="R", help="A branch, tag or commit of a Hub repo."),
     click.option("--dtype", type=_choice("bfloat16", "float16", "float32"), help="Default: the source's."),
-    click.option("--bits", "--q-bits", "bits", type=int, metavar="N", help="2, 3, 4, 5, 6 or 8."),
+    click.option(
+        "--bits",
+        "--q-bits",
+        "bits",
+        callback=_widths,
+        metavar="N",
+        help="2, 3, 4, 5, 6 or 8. 4,6,8 makes a set.",
+    ),
     click.option("-q", "--quantize", is_flag=True, help="4 bits, unless another flag sets the size."),
     click.option("--group-size", "--q-group-size", "group_size", type=int, help="32, 64 (default) or 128."),
     click.option(
@@ -50,6 +66,7 @@ _FLAGS = [
         "--bpw", type=float, metavar="X", help="Choose the widths that lose least in X bits a weight."
     ),
     click.option("--max-size", metavar="SIZE", help="The same, within a size such as 2GB."),
+    click.option("--fit", metavar="MEMORY", help="The same, for a Mac with this memory, such as 16GB."),
     click.option("--experts-only", is_flag=True, help="Quantize a mixture's experts and nothing else."),
     click.option(
         "--rule",
@@ -81,21 +98,21 @@ def conversion_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def source_and_options(
-    source: str | None, named_source: str | None, quantize: bool, **options: Any
-) -> tuple[str, dict[str, Any]]:
-    given = [name for name in (source, named_source) if name]
-    if len(given) != 1:
+def sources_and_options(
+    sources: tuple[str, ...], named_source: str | None, quantize: bool, bits: list[int], **options: Any
+) -> tuple[list[str], list[dict[str, Any]]]:
+    """The sources, and the options for each width."""
+    given = [name for name in (*sources, named_source) if name]
+    if not given or (sources and named_source):
         raise InputError("Give one source: a Hub id or a folder.")
     method_is_typed = (
         click.get_current_context().get_parameter_source("method") is not ParameterSource.DEFAULT
     )
     if options["effort"] and options["method"] == "rtn" and method_is_typed:
         raise InputError("--effort calibrates, and --method rtn does not. Give only one of them.")
-    sized = any(options[key] is not None for key in ("bits", "bpw", "max_size", "preset"))
-    if quantize and not sized and options["mode"] == "affine":
-        options["bits"] = 4
-    return given[0], options
+    sized = any(options[key] is not None for key in ("bpw", "max_size", "fit", "preset"))
+    usual = 4 if quantize and not sized and options["mode"] == "affine" else None
+    return given, [options | {"bits": each} for each in bits or [usual]]
 
 
 def asking_for_context(make: Callable[[str | None], Result], context: str | None) -> Result:
@@ -118,7 +135,9 @@ def _typed_command(context: click.Context) -> str:
         if context.get_parameter_source(parameter.name or "") is not ParameterSource.COMMANDLINE:
             continue
         given = context.params[parameter.name or ""]
-        for value in given if parameter.multiple else [given]:
+        if isinstance(given, list):
+            given = ",".join(map(str, given))
+        for value in given if isinstance(given, tuple) else [given]:
             if isinstance(parameter, click.Option):
                 options += [parameter.opts[0]] if parameter.is_flag else [parameter.opts[0], str(value)]
             else:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,6 +10,9 @@ from mlx_assay.cli.conversion_flags import asking_for_context, context_option
 from mlx_assay.cli.output import json_option, print_json, print_table, print_text
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.units import format_bytes
+
+if TYPE_CHECKING:
+    from mlx_assay.workflow.sets import MadeSet, Outcome
 
 EXAMPLES = """\b
 Examples:
@@ -52,23 +55,35 @@ def command(recipe: str, output: Path, as_json: bool, context: str | None, **set
     result = asking_for_context(lambda given: run_recipe(recipe, output, context=given, **settings), context)
     if as_json:
         print_json(asdict(result))
-    else:
+    report_sets([result], quietly=as_json)
+
+
+def report_sets(sets: "list[MadeSet]", *, quietly: bool) -> None:
+    """Print a table of the folders, and raise if one is not done."""
+    outcomes = [outcome for made in sets for outcome in made.variants]
+
+    def name(outcome: "Outcome") -> str:
+        return outcome.folder.name if len(sets) > 1 else outcome.variant
+
+    if not quietly:
         rows = (
             (
-                outcome.variant,
+                name(outcome),
                 "" if outcome.bytes is None else format_bytes(outcome.bytes),
                 "" if outcome.kl is None else f"{outcome.kl:.4f}",
+                outcome.grade or "",
                 outcome.status,
             )
-            for outcome in result.variants
+            for outcome in outcomes
         )
-        print_table(("Variant", "Size", "KL", "Result"), rows)
-        for outcome in result.variants:
-            print_text(f"{outcome.variant}: {outcome.problem or outcome.url or outcome.folder}")
-        if result.comparison:
-            print_text(f"Compared in {result.comparison}")
-    if unfinished := [outcome for outcome in result.variants if outcome.problem]:
+        print_table(("Variant", "Size", "KL", "Grade", "Result"), rows)
+        for outcome in outcomes:
+            print_text(f"{name(outcome)}: {outcome.problem or outcome.url or outcome.folder}")
+        for made in sets:
+            if made.comparison:
+                print_text(f"Compared in {made.comparison}")
+    if unfinished := [outcome for outcome in outcomes if outcome.problem]:
         # As in `verify`, a check that could not run outranks one that failed.
         has_failed = any(outcome.status == "failed" for outcome in unfinished)
         kind = CheckFailed if has_failed and not any(each.unchecked for each in unfinished) else InputError
-        raise kind(f"These variants are not done: {', '.join(outcome.variant for outcome in unfinished)}.")
+        raise kind(f"These variants are not done: {', '.join(map(name, unfinished))}.")

@@ -1,10 +1,12 @@
 """`mlx-assay verify`: compare a folder with its PyTorch source."""
 
+import shlex
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
+from mlx_assay.log import printable
 from mlx_assay.units import format_bytes
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ def probe_flags(command: Any) -> Any:
 )
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
 @click.option("--long", is_flag=True, help="Test prompts past the sliding window and RoPE limit.")
+@click.option("--behaviour", "--behavior", is_flag=True, help="Also compare replies, JSON, tools and recall.")
 @click.option("--stream", is_flag=True, help="Keep at most two of the source's weight files on disk.")
 @click.option(
     "--parallel",
@@ -96,21 +99,39 @@ def print_report(report: "Report") -> None:
             + (f", perplexity {loss.ppl:.4g} against {loss.reference_ppl:.4g}" if loss.ppl else ""),
             ", ".join(f"{part.name} {part.kl:.3g}" for part in loss.by_kind),
         ]
-        rows["Quantization" if report.quantization else "Rounding"] = f"\n{'':14}".join(lines)
+        rows["Quantization" if report.quantization else "Rounding"] = "\n".join(lines)
     if as_run := report.as_run:
-        rows["As run"] = f"{report.grade}: KL {as_run.kl:.3g}, top-1 {as_run.top1:.1%}"
+        rows["As run"] = f"KL {as_run.kl:.3g}, top-1 {as_run.top1:.1%}"
     if report.runtimes:
         rows["Runtimes"] = ", ".join(_runtime(*item) for item in report.runtimes.items())
     if report.experts_changed:
         rows["Experts"] = f"{report.experts_changed:.1%} of routings choose other experts"
     if report.kv:
         rows["KV cache"] = f"{report.kv.bits} bits add a KL of {report.kv.kl:.3g}"
+    if skills := (report.behaviour or {}).values():
+        rows["Behaviour"] = "\n".join(
+            f"{skill.words}: {skill.result}" + (f"; the source {skill.source}" if skill.source else "")
+            for skill in skills
+        )
+    if report.loss_shares:
+        rows["Lost in"] = ", ".join(f"{part.name} {part.share:.0%}" for part in report.loss_shares)
+    if report.advice:
+        command = ["mlx-assay", "convert", report.source.id if report.source.revision else "SOURCE"]
+        rows["Better"] = "\n".join(
+            f"{shlex.join([*command, *advice.flags])}\n  {format_bytes(advice.bytes)}, {advice.words}"
+            for advice in report.advice
+        )
     for name, text in rows.items():
-        print_text(f"{name:14}{text}")
+        print_text(f"{name:14}{text}".replace("\n", f"\n{'':14}"))
     for check in report.checks:
         if check.status != "passed" and check.detail not in report.verdict:
             print_text(f"{check.status.title():14}{check.detail}")
-    print_text(f"{_status(report.passed).title()}: {report.verdict}")
+    colour = "green" if report.is_good else "yellow" if report.passed else "red"
+    if report.grade_words:
+        click.echo(f"{'Grade':14}{click.style(report.grade, colour, bold=True)}. {report.grade_words}")
+    click.echo(
+        f"{click.style(_status(report.passed).title(), colour, bold=True)}: {printable(report.verdict)}"
+    )
 
 
 def _runtime(name: str, verdict: "RuntimeVerdict") -> str:

@@ -10,6 +10,7 @@ from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.locate import open_source, streamed_source
 from mlx_assay.checkpoint.lora.merge import AdaptedSource
 from mlx_assay.checkpoint.source import Source
+from mlx_assay.convert.fit import sized_to_fit
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.planner import make_plan, with_quantization_config
@@ -91,6 +92,10 @@ def plan_job(source: str | Path | Source, revision: str | None, options: Options
     _require_trust(checkpoint, options)
     plan = make_plan(checkpoint, family, config, model, weights, options, transforms)
     job = Job(checkpoint, family, model, weights, options, plan)
+    if options.fit is not None:
+        floats = make_plan(checkpoint, family, config, model, weights, options.unquantized(), transforms)
+        options = sized_to_fit(job, floats)
+        job = replace(job, options=options, plan=job.plan if options.has_budget else floats)
     if options.has_budget:
         from mlx_assay.convert.budget import fit_budget
 

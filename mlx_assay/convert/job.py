@@ -8,17 +8,16 @@ from typing import Any
 import mlx.nn as nn
 
 from mlx_assay import __version__
-from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.checkpoint.config import text_section
+from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.text import json_sha256, read_text
-from mlx_assay.convert.options import Options
+from mlx_assay.convert.options import WHOLE_CONTEXT, Options
 from mlx_assay.convert.plan import Plan, lay_out
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.models.family import Family
 from mlx_assay.models.mapping import MappedTensor
-
-CONTEXT_TOKENS = 4096
+from mlx_assay.runtimes.memory import GIB, MACS, USUAL_CONTEXT, footprint
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,13 @@ class Job:
     plan: Plan
     update_kept: float | None = None
     """The share of a merged adapter's update that the plan keeps."""
+
+    @property
+    def planned_context(self) -> int:
+        """The length at which the memory is counted."""
+        if self.options.context == WHOLE_CONTEXT:
+            return context_length(self.plan.config)
+        return int(self.options.context or USUAL_CONTEXT)
 
     def fingerprint(self) -> str:
         """Equal for two jobs only if they write the same bytes."""
@@ -60,36 +66,32 @@ def summarize(job: Job) -> dict[str, Any]:
         row["count"] += 1
         row["parameters"] += tensor.size
         row["bytes"] += tensor.nbytes
-    cache_bytes = _cache_values_per_token(plan.config) * (4 if plan.config["dtype"] == "float32" else 2)
     return {
         "source": {"id": job.checkpoint.source.id, "revision": job.checkpoint.source.revision},
         "model_type": plan.config["model_type"],
         "parameters": plan.parameters,
         "bytes": sum(shard.nbytes for shard in lay_out(plan)),
         "bits_per_weight": plan.bits_per_weight,
-        "cache_bytes_per_token": cache_bytes,
-        "context_tokens": CONTEXT_TOKENS,
-        "memory_bytes": plan.nbytes + cache_bytes * CONTEXT_TOKENS,
+        **_memory(job),
         "modules": list(modules.values()),
         "notes": list(plan.notes),
     }
 
 
-def _cache_values_per_token(config: Config) -> int:
-    """An upper bound where some layers are recurrent or have a window, and 0 with no attention at all."""
-    text = text_section(config)
-
-    def size(*keys: str) -> int:
-        return next((text[key] for key in keys if isinstance(text.get(key), int)), 0)
-
-    layers, heads = (
-        size("num_hidden_layers", "n_layer", "n_layers"),
-        size("num_attention_heads", "n_head", "n_heads"),
-    )
-    if latent := size("kv_lora_rank"):
-        return layers * (latent + size("qk_rope_head_dim"))
-    head_size = size("head_dim") or size("hidden_size", "n_embd", "d_model") // max(heads, 1)
-    return 2 * layers * (size("num_key_value_heads") or heads) * head_size
+def _memory(job: Job) -> dict[str, Any]:
+    if (needs := footprint(job.plan.config, job.plan.nbytes)) is None:
+        return dict.fromkeys(("cache_bytes_per_token", "context_tokens", "memory_bytes", "macs"))
+    tokens = needs.within(job.planned_context)
+    longest = {mac: needs.longest_on(mac) for mac in MACS}
+    return {
+        "cache_bytes_per_token": needs.per_token,
+        "context_tokens": tokens,
+        "memory_bytes": needs.nbytes(tokens),
+        "macs": [
+            {"memory_gb": mac // GIB, "fits": most >= tokens, "longest_context": most}
+            for mac, most in longest.items()
+        ],
+    }
 
 
 def require_text_model(job: Job) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
@@ -15,6 +15,7 @@ from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Role, block_number
 from mlx_assay.quantize.width import DEFAULT_GROUP, FLOAT_MODES, Width
+from mlx_assay.runtimes.memory import parse_memory
 from mlx_assay.units import parse_size
 
 PRESETS = {"mixed_2_6": (2, 6), "mixed_3_4": (3, 4), "mixed_3_6": (3, 6), "mixed_4_6": (4, 6)}
@@ -23,6 +24,12 @@ METHODS = ("rtn", "calibrated")
 EFFORTS = ("low", "normal", "high")
 NO_ADAPTER = "none"
 WHOLE_CONTEXT = "max"
+SIZES = ("bits", "bpw", "max_size", "fit", "preset")
+_ROUNDING = (*SIZES, "group_size", "mode", "method", "effort", "calibration", "experts_only", "rules")
+
+
+def flag_of(option: str) -> str:
+    return "--" + {"rules": "rule", "preset": "quant-predicate"}.get(option, option.replace("_", "-"))
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Options:
     bpw: float | None = None
     max_size: int | str | None = None
     """Bytes, or a size such as `2GB`."""
+    fit: int | str | None = None
+    """A Mac's memory, such as `16GB`. Planning turns it into `max_size`, or into floats if they fit."""
     experts_only: bool = False
     rules: tuple[str, ...] = ()
     preset: str | None = None
@@ -127,8 +136,10 @@ class Options:
             object.__setattr__(self, "method", "calibrated")
         if self.context is not None:
             object.__setattr__(self, "context", parse_context(self.context))
-        if sum(size is not None for size in (self.bits, self.bpw, self.max_bytes)) > 1:
-            raise InputError("--bits, --bpw and --max-size each set the size. Give only one of them.")
+        if sum(size is not None for size in (self.bits, self.bpw, self.max_bytes, self.fit)) > 1:
+            raise InputError("--bits, --bpw, --max-size and --fit each set the size. Give only one of them.")
+        if self.fit is not None:
+            parse_memory(self.fit)
         if self.bpw is not None and not 0 < self.bpw < math.inf:
             raise InputError(f"--bpw cannot be {self.bpw}. Give the bits a weight, such as 4.5.")
         if self.mode != "affine" and (self.has_budget or self.preset or self.method != "rtn"):
@@ -145,9 +156,23 @@ class Options:
         if self.experts_only and not self.width:
             raise InputError("--experts-only needs a size for the experts. Add --bits, --bpw or --max-size.")
 
+    def unquantized(self) -> "Options":
+        """The same, without all that chooses widths or rounds."""
+        return replace(self, **{name: getattr(Options, name) for name in _ROUNDING})
+
+    def as_flags(self) -> list[str]:
+        """The command's flags for the options that differ from their defaults."""
+        flags = []
+        for option in fields(self):
+            value, flag = getattr(self, option.name), flag_of(option.name)
+            if value != option.default and not (option.name == "method" and self.effort):
+                for each in value if isinstance(value, tuple) else [value]:
+                    flags += [flag] if each is True else [flag, str(each)]
+        return flags
+
     @property
     def has_budget(self) -> bool:
-        return self.bpw is not None or self.max_size is not None
+        return any(size is not None for size in (self.bpw, self.max_size, self.fit))
 
     @property
     def max_bytes(self) -> int | None:

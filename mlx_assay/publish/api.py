@@ -1,5 +1,6 @@
 """Publish one folder: apply the gate, gather its files, write its card, and upload them."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from mlx_assay.publish.card import (
     CARD,
     Card,
     CardFacts,
+    Sibling,
     inherited_metadata,
     own_card,
     parity_plot,
@@ -55,10 +57,12 @@ def publish(
     dry_run: bool = False,
     source: str | Path | None = None,
     override_gate: bool = False,
+    siblings: Sequence[Sibling] | None = None,
 ) -> Publication:
     """Make a Hub repo hold this folder, in one commit. It raises CheckFailed unless the folder passes.
 
     `source` is what the folder must have passed against. By default it is the one that the folder names.
+    `siblings` are the folders of its set. Without them, the card keeps the links that it has.
     """
     folder = user_path(folder)
     if not folder.is_dir():
@@ -77,7 +81,7 @@ def publish(
         _refuse_own_source(remote.repo if remote else repo, report.source)
     local = user_path(source).absolute() if source else Path(record.source) if record else None
     contents = gather(checkpoint, hashes, report, local)
-    files = contents.files | _card_files(checkpoint, contents, repo, local, dry_run)
+    files = contents.files | _card_files(checkpoint, contents, repo, local, dry_run, siblings)
     for name, file in files.items():
         if isinstance(file.content, bytes):
             contents.paths.refuse_leak(name, file.content)
@@ -109,7 +113,12 @@ def _deletions(remote: Remote | None, files: dict[str, File]) -> list[str] | Non
 
 
 def _card_files(
-    checkpoint: Checkpoint, contents: Contents, repo: str, local: Path | None, dry_run: bool
+    checkpoint: Checkpoint,
+    contents: Contents,
+    repo: str,
+    local: Path | None,
+    dry_run: bool,
+    siblings: Sequence[Sibling] | None,
 ) -> dict[str, File]:
     """The card, its plot, and the licence file that it links to."""
     folder, report = Path(checkpoint.source.id), contents.report
@@ -118,7 +127,7 @@ def _card_files(
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None
     has_adapter = record is not None and record.options.get("adapter") not in (None, NO_ADAPTER)
-    facts = CardFacts(repo, checkpoint, contents, origin, inherited, has_adapter, plot is not None)
+    facts = CardFacts(repo, checkpoint, contents, origin, inherited, has_adapter, plot is not None, siblings)
     card = write_card(facts, own_card(folder, None if dry_run else repo))
     files = {CARD: File.of(card.encode())} | ({PLOT: File.of(plot)} if plot else {})
     link = str(Card.parse(card, CARD).metadata.get("license_link")).removeprefix("./")

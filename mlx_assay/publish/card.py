@@ -6,6 +6,7 @@ The file runs from escaping text, through reading existing cards and drawing the
 import html
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from mlx_assay.publish.contents import Contents
 from mlx_assay.publish.names import LICENCE, PLOT
 from mlx_assay.publish.repo import retried
 from mlx_assay.quantize.kv.profile.api import read_profile
+from mlx_assay.runtimes.memory import GIB, USUAL_CONTEXT, footprint
 from mlx_assay.units import format_bytes
 from mlx_assay.verify.report.schema import Report, SourceName
 
@@ -38,7 +40,8 @@ _MAX_METADATA_CHARACTERS = 1_000_000
 
 _COLOUR = "#2f6fb0"
 
-_START, _END = "<!-- mlx-assay:start -->", "<!-- mlx-assay:end -->"
+_SECTION = "<!-- mlx-assay:start -->", "<!-- mlx-assay:end -->"
+_SET_SECTION = "<!-- mlx-assay:set:start -->", "<!-- mlx-assay:set:end -->"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _TASKS = {"mlx-lm": "text-generation", "mlx-vlm": "image-text-to-text"}
 
@@ -184,6 +187,10 @@ def parity_plot(report: Report) -> bytes | None:
     return png.getvalue()
 
 
+def _light(report: Report) -> str:
+    return "🟢" if report.is_good else "🟡" if report.passed else "🔴"
+
+
 # Jinja's own escaping is for HTML. Here every value is escaped for Markdown, unless it is marked as such.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),
@@ -192,7 +199,14 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"size": format_bytes, "block": as_block}
+_TEMPLATES.filters |= {"size": format_bytes, "block": as_block, "light": _light}
+
+
+class Sibling(NamedTuple):
+    """A folder of the same set."""
+
+    repo: str
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -206,6 +220,7 @@ class CardFacts:
     """From the source's card."""
     has_adapter: bool
     has_plot: bool
+    siblings: Sequence[Sibling] | None = None
 
     @property
     def base_model(self) -> str | None:
@@ -237,21 +252,64 @@ def write_card(facts: CardFacts, own: Card) -> str:
         warnings=report.warnings if report else differences,
         kv_profile=read_profile(Path(facts.checkpoint.source.id)),
         recipe=facts.contents.recipe,
+        memory=_memory(facts.checkpoint),
     )
     title = f"# {as_text(facts.repo.rpartition('/')[2])}"
-    markdown = _with_section(own.markdown.strip() or title, f"{_START}\n\n{section.strip()}\n\n{_END}")
+    markdown = _with_section(own.markdown.strip() or title, section, _SECTION)
+    # A section of its own outlasts a later `publish` of this folder alone, which knows of no set.
+    if facts.siblings is not None and (len(facts.siblings) > 1 or _SET_SECTION[0] in markdown):
+        markdown = _with_section(markdown, _set_table(facts), _SET_SECTION)
     return str(Card(_metadata(facts, own.metadata, task), markdown))
 
 
-def _with_section(markdown: str, section: str) -> str:
-    """Put our section in place of its earlier version, or else at the end."""
-    start = re.search(rf"^{_START}$", markdown, re.MULTILINE)
-    end = start and re.compile(rf"^{_END}$", re.MULTILINE).search(markdown, start.end())
+def _with_section(markdown: str, text: str, marks: tuple[str, str]) -> str:
+    """Put a section of ours in place of its earlier version, or else at the end."""
+    section = f"{marks[0]}\n\n{text.strip()}\n\n{marks[1]}"
+    start = re.search(rf"^{marks[0]}$", markdown, re.MULTILINE)
+    end = start and re.compile(rf"^{marks[1]}$", re.MULTILINE).search(markdown, start.end())
     if start and not end:
-        raise InputError(f"The card has {_START} and no {_END}. Put that back, or delete the section.")
+        raise InputError(f"The card has {marks[0]} and no {marks[1]}. Put that back, or delete the section.")
     if start and end:
         return markdown[: start.start()] + section + markdown[end.end() :]
     return f"{markdown}\n\n{section}"
+
+
+def _set_table(facts: CardFacts) -> str:
+    siblings = sorted(facts.siblings or (), key=lambda sibling: sibling.report.bytes)
+    rows = [(Markdown(repo), report) for repo, report in siblings]
+    return _TEMPLATES.get_template("set.md.jinja").render(repo=facts.repo, rows=rows) if len(rows) > 1 else ""
+
+
+def _memory(checkpoint: Checkpoint) -> list[tuple[int | None, int, int | None]]:
+    """Tokens, bytes and the smallest Mac's gigabytes: at the usual context, and at the whole one."""
+    try:
+        needs = footprint(checkpoint.config, sum(tensor.nbytes for tensor in checkpoint.tensors.values()))
+    except InputError:
+        return []
+    if needs is None:
+        return []
+    lengths = dict.fromkeys(
+        [needs.within(USUAL_CONTEXT), needs.context or USUAL_CONTEXT] if needs.cache else [0]
+    )
+    return [
+        (tokens or None, needs.nbytes(tokens), (mac := needs.smallest_mac(tokens)) and mac // GIB)
+        for tokens in lengths
+    ]
+
+
+def _tags(facts: CardFacts, own: Any) -> list[Any]:
+    """The user's tags, then those that the Hub's filters read. LM Studio lists what is tagged `mlx`."""
+    quantization = facts.checkpoint.config.get("quantization")
+    bits = quantization.get("bits") if isinstance(quantization, dict) else None
+    ours = ["mlx", *([f"{bits}-bit"] if type(bits) is int else [])]
+    ours += ["conversational"] if _has_chat_template(facts) else []
+    # An earlier upload to this repo may have had another width.
+    kept = [
+        tag
+        for tag in (own if isinstance(own, list) else [own])
+        if tag in ours or not re.fullmatch(r"\d-bit", str(tag))
+    ]
+    return [*kept, *(tag for tag in ours if tag not in kept)]
 
 
 def _metadata(facts: CardFacts, own: dict[str, Any], task: str | None) -> dict[str, Any]:
@@ -268,9 +326,7 @@ def _metadata(facts: CardFacts, own: dict[str, Any], task: str | None) -> dict[s
     inherited = ({"pipeline_tag": task} if task else {}) | facts.inherited
     if "license" in own:
         inherited = {key: value for key, value in inherited.items() if not key.startswith("license")}
-    tags = own.get("tags") or []
-    tags = tags if isinstance(tags, list) else [tags]
-    metadata = inherited | own | {"library_name": "mlx", "tags": tags if "mlx" in tags else [*tags, "mlx"]}
+    metadata = inherited | own | {"library_name": "mlx", "tags": _tags(facts, own.get("tags") or [])}
     _complete_licence(metadata, facts)
     # In one order, so that a card that was read back gives the same bytes.
     return dict(sorted(metadata.items(), key=lambda item: str(item[0])))

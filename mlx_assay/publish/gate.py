@@ -113,7 +113,13 @@ def _verified_anew(
     try:
         max_kl = earlier.max_kl if earlier.has_own_limit else None
         return verify(
-            folder, source=source, output=output, max_kl=max_kl, kv_bits=earlier.kv_bits, long=earlier.long
+            folder,
+            source=source,
+            output=output,
+            max_kl=max_kl,
+            kv_bits=earlier.kv_bits,
+            long=earlier.long,
+            behaviour=earlier.behaviour,
         )
     except InputError as error:
         raise InputError(

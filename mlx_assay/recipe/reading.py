@@ -129,7 +129,7 @@ def _resolve(name: str, variant: Variant, common: Gates, folder: Path) -> None:
         if variant.kv.max_size is not None:
             variant.kv.max_size = parse_size(variant.kv.max_size)
         Budget(**variant.kv.given())
-    variant.options  # noqa: B018  (building them checks them)
+    variant.spec  # noqa: B018  (building it checks it)
 
 
 def _folder_or_hub_id(name: str, folder: Path) -> str:

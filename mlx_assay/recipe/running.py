@@ -9,7 +9,7 @@ from typing import Any
 from mlx_assay.errors import InputError
 from mlx_assay.recipe.reading import read_recipe
 from mlx_assay.recipe.schema import Publishing, Recipe, Variant
-from mlx_assay.workflow import Destination, FolderSpec, MadeSet, make_set
+from mlx_assay.workflow import Destination, FolderSpec, MadeSet, make_sets
 
 
 def run_recipe(
@@ -28,7 +28,10 @@ def run_recipe(
     chosen = _chosen(recipe, variants, trust_remote_code)
     specs = {label: _spec(variant, trust_remote_code, context) for label, variant in recipe.variants.items()}
     destination = _destination(recipe.publish, repo, public, dry_run)
-    return make_set(recipe.source, output, specs, chosen, revision=recipe.revision, destination=destination)
+    [made] = make_sets(
+        [recipe.source], output, specs, chosen, revision=recipe.revision, destination=destination
+    )
+    return made
 
 
 def _chosen(recipe: Recipe, names: Sequence[str], trust_remote_code: bool) -> list[str]:
@@ -49,10 +52,11 @@ def _chosen(recipe: Recipe, names: Sequence[str], trust_remote_code: bool) -> li
 
 def _spec(variant: Variant, trust_remote_code: bool, context: str | None) -> FolderSpec:
     # A recipe may have been downloaded with a model, so only the command's flag grants trust.
-    options = replace(variant.options, trust_remote_code=trust_remote_code)
+    spec = variant.spec
+    options = replace(spec.options, trust_remote_code=trust_remote_code)
     if not (options.context or options.cap_context):
         options = replace(options, context=context)
-    return FolderSpec(options, gates=variant.gates.given(), kv=variant.kv.given() if variant.kv else None)
+    return replace(spec, options=options)
 
 
 def _destination(

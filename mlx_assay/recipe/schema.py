@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import RECIPE_FORMAT
+from mlx_assay.workflow import FolderSpec
 
 
 class RecipeTable(pydantic.BaseModel):
@@ -53,6 +54,7 @@ class Gates(RecipeTable):
     image: str | None = None
     kv_bits: int | None = None
     long: bool = False
+    behaviour: bool = False
 
 
 class KVCache(RecipeTable):
@@ -93,12 +95,15 @@ _ConvertOptions: Any = pydantic.create_model("ConvertOptions", __base__=RecipeTa
 
 
 class Variant(_ConvertOptions):
+    max_kl: Annotated[float, Field(ge=0)] | None = None
+    """As the flag: the goal if the variant has no size, and else its gate."""
     gates: Gates = Gates()
     kv: KVCache | None = None
 
     @property
-    def options(self) -> Options:
-        return Options(**self.given("gates", "kv"))
+    def spec(self) -> FolderSpec:
+        options, kv = self.given("max_kl", "gates", "kv"), self.kv.given() if self.kv else None
+        return FolderSpec.of(options, self.max_kl, gates=self.gates.given(), kv=kv, replaces=True)
 
 
 class Recipe(RecipeTable):

@@ -57,6 +57,7 @@ def verify(
     max_kl: float | None = None,
     kv_bits: int | None = None,
     long: bool = False,
+    behaviour: bool = False,
     output: str | Path | None = None,
     stream: bool = False,
     trust_remote_code: bool = False,
@@ -66,12 +67,23 @@ def verify(
     The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
     A check that could not run raises `CheckCouldNotRun`, and writes no report.
     """
-    settings = checked_settings(max_kl, kv_bits, text, image, long)
+    settings = checked_settings(max_kl, kv_bits, text, image, long, behaviour)
     options = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
     checkpoint = open_folder(folder)
     destination = destination_for(checkpoint, output)
     with paired(checkpoint, source, revision, stream=stream) as pair, reference_cache() as cache:
         return verify_into(destination, Context(pair, cache, options, settings), CHECKS)
+
+
+def measure_loss(
+    folder: Path, *, text: str | Path | None, image: str | Path | None, trust_remote_code: bool
+) -> float | None:
+    """The figure that `max_kl` gates, with no other check. None if the stock runtime cannot run it."""
+    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    with paired(open_folder(folder), None, None) as pair, reference_cache() as cache, _quiet_transformers():
+        choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
+        with closing(Context(pair, cache, options, VerifySettings())) as context:
+            return context.stock_loss()
 
 
 def verify_into(destination: Path, context: Context, checks: Sequence[Check]) -> Report:
@@ -138,7 +150,12 @@ def _quiet_transformers() -> Iterator[None]:
 
 
 def checked_settings(
-    max_kl: float | None, kv_bits: int | None, text: str | Path | None, image: str | Path | None, long: bool
+    max_kl: float | None = None,
+    kv_bits: int | None = None,
+    text: str | Path | None = None,
+    image: str | Path | None = None,
+    long: bool = False,
+    behaviour: bool = False,
 ) -> VerifySettings:
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl cannot be {max_kl}. Give nats a token, such as 0.1.")
@@ -152,6 +169,7 @@ def checked_settings(
         text=given_file(text),
         image=given_file(image),
         long=long,
+        behaviour=behaviour,
     )
 
 

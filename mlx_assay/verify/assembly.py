@@ -53,6 +53,8 @@ def assemble_report(
         grade="poor",
         runtimes=_runtimes(context, findings, result),
         advice=context.advice,
+        loss_shares=context.loss_shares,
+        behaviour=context.behaviour,
         conversion=ConversionResult(passed=result.fault is None, max_abs_error=None),
         warnings=[finding.cause for finding in listed if finding.status == "warning"],
         checks=[_stored(finding) for finding in listed],

@@ -72,7 +72,7 @@ def compare(
             raise InputError(f"{output} is a folder. Give -o a file, such as compare.html.")
         check_writable(page.parent)
     settings = checked_settings(None, None, text, image, False)
-    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code, advises=False)
     opened = [open_folder(folder) for folder in folders]
     files = open_source(*_common_source(opened, source, revision))
     reports: dict[str, Report] = {}

@@ -1,5 +1,6 @@
 """What the checks share. Each part is computed when a check first asks for it, and only once."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -36,7 +37,15 @@ from mlx_assay.verify.harness.scores import summarize
 from mlx_assay.verify.harness.stock import StockRun, stock_runtime
 from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, gap_apart_from_ties
 from mlx_assay.verify.identity import is_copy
-from mlx_assay.verify.report.schema import FLOAT_MAX_KL, Advice, Loss, VerifySettings, file_hashes
+from mlx_assay.verify.report.schema import (
+    FLOAT_MAX_KL,
+    Advice,
+    Loss,
+    LossShare,
+    Skill,
+    VerifySettings,
+    file_hashes,
+)
 from mlx_assay.verify.weights.audit import Match, audit
 from mlx_assay.verify.weights.fit import fit_parameters
 
@@ -51,6 +60,8 @@ class Context:
     settings: VerifySettings
     advice: list[Advice] = field(default_factory=list)
     """What a check has tested and found to pass, best first."""
+    loss_shares: list[LossShare] = field(default_factory=list)
+    behaviour: dict[str, Skill] | None = None
     _stock: StockRun | None = None
 
     def close(self) -> None:
@@ -146,24 +157,39 @@ class Context:
     def reference(self) -> ReferenceResults:
         return run_reference(self.pair, self.probes, self.expected, self.options)
 
-    @cached_property
-    def run(self) -> Measurements | DefinitionError:
-        """The figures of the folder's model on every probe, or what that model raised."""
+    def _start(self) -> StockRun | None:
+        """Set the stock runtime to work, and run the reference."""
         # A small model's time goes mostly into imports, which the runtime need not wait for. With a larger
         # one it waits, since PyTorch takes the most memory and every core.
         is_early = self.pair.weight_count <= _SMALL_WEIGHTS
-        stock = None
         if runtime := stock_runtime(self.pair):
-            stock = self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
-            stock.open()
-        if stock and is_early:
-            stock.start(self.cache.draft())
+            self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
+            self._stock.open()
+        if self._stock and is_early:
+            self._stock.start(self.cache.draft())
+        with half_the_threads() if self._stock and is_early and not uses_gpu() else nullcontext():
+            self.reference  # noqa: B018
+        if self._stock and not is_early:
+            self._stock.start(self.cache.draft())
+        return self._stock
+
+    def stock_loss(self) -> float | None:
+        """The highest of the KLs that the limit holds for. It takes the place of the checks."""
+        if stock := self._start():
+            stock.finish(self.reference)
+        if not stock or stock.problem:
+            return None
+        loss = summarize(list(stock.scores.values()), math.inf)
+        return (
+            max([loss.kl, *(part.kl for part in loss.by_kind if part.name == "image")]) if loss else math.inf
+        )
+
+    @cached_property
+    def run(self) -> Measurements | DefinitionError:
+        """The figures of the folder's model on every probe, or what that model raised."""
+        stock = self._start()
         is_exact, compared = self.worst_match == Match.EXACT, stock.compared if stock else self.probes.brief
-        with half_the_threads() if stock and is_early and not uses_gpu() else nullcontext():
-            reference = self.reference
-        measurements = Measurements(self.pair, self.probes, reference, self.decode, is_exact, compared)
-        if stock and not is_early:
-            stock.start(self.cache.draft())
+        measurements = Measurements(self.pair, self.probes, self.reference, self.decode, is_exact, compared)
         try:
             measurements.run(self.read)
         except DefinitionError as error:

@@ -80,7 +80,7 @@ def verify_across(folder: str | Path, parallel: str, **flags: Any) -> Report:
 
 def _lead(launch: _Launch, **flags: Any) -> Report:
     text, image, long, stream = (flags[name] for name in ("text", "image", "long", "stream"))
-    settings = checked_settings(flags["max_kl"], flags["kv_bits"], text, image, long)
+    settings = checked_settings(flags["max_kl"], flags["kv_bits"], text, image, long, flags["behaviour"])
     options = ProbeOptions(as_path(text), as_path(image), long, stream, flags["trust_remote_code"])
     parts = split_parts(launch.folder)
     with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """When a dtype breaks a model: where its activations overflow, and which other dtypes pass."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,19 +8,18 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint.arrays import mlx_dtype
-from mlx_assay.convert.options import Options
-from mlx_assay.convert.record import RECORD
+from mlx_assay.convert.options import NO_ADAPTER
+from mlx_assay.errors import InputError
 from mlx_assay.log import logger
 from mlx_assay.runtimes.process import RuntimeRaised
 from mlx_assay.verify.context import Context
+from mlx_assay.verify.diagnose.advice import recorded_options
 from mlx_assay.verify.harness.definition import DefinitionError
 from mlx_assay.verify.harness.scores import summarize
 from mlx_assay.verify.harness.streamed import Call, first_array
 from mlx_assay.verify.report.schema import Advice
 
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-# The options that a report can repeat as flags. The others name local files, or choose widths afresh.
-_PLAIN_OPTIONS = ("bits", "group_size", "mode", "context", "cap_context", "trust_remote_code")
 
 
 def passing_dtypes(context: Context) -> dict[str, float]:
@@ -43,17 +43,17 @@ def passing_dtypes(context: Context) -> dict[str, float]:
 def as_advice(context: Context, passing: dict[str, float]) -> list[Advice]:
     """Empty if no flags are known to make this folder again."""
     folder = context.pair.folder
-    recorded, usual = folder.json(RECORD).get("options") or {}, Options()
-    options = {
-        key: value
-        for key, value in recorded.items()
-        if value and key != "dtype" and value != getattr(usual, key, None)
-    }
-    if options.keys() - set(_PLAIN_OPTIONS) or (context.is_quantized and not options):
+    try:
+        options = recorded_options(context)
+    except InputError:
         return []
-    flags = []
-    for key, value in options.items():
-        flags += [f"--{key.replace('_', '-')}", *([] if value is True else [str(value)])]
+    # A flag must not name a local file, and a budget would choose its widths afresh.
+    is_repeatable = (
+        options.adapter in (None, NO_ADAPTER) and options.method == "rtn" and not options.has_budget
+    )
+    if not is_repeatable or (context.is_quantized and options == options.unquantized()):
+        return []
+    flags = replace(options, dtype=None).as_flags()
     size = sum(folder.source.files[name] for name in set(folder.shard_of.values()))
     count = sum(tensor.size for tensor in folder.tensors.values() if tensor.dtype == context.dtype)
     return [

@@ -38,6 +38,8 @@ class ModelPair:
     folder: Checkpoint
     source: SourceModel
     """In float32, with any adapter merged and the folder's transforms replayed, under MLX's names."""
+    files: Source
+    """The source as it is stored."""
 
     def role(self, path: str) -> Role:
         return self.source.family.role(path)
@@ -145,7 +147,9 @@ def open_pair(folder: Checkpoint, source: Source) -> ModelPair:
     # In float32, decoding a quantized source and merging an adapter round nothing away.
     options = Options(dtype="float32", adapter=adapter if isinstance(adapter, str) else None)
     checkpoint = float_source(source, None, options)
-    return ModelPair(folder, map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options)))
+    return ModelPair(
+        folder, map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options)), source
+    )
 
 
 def _as_converted(

@@ -28,6 +28,7 @@ class ProbeOptions:
     long: bool = False
     stream: bool = False
     trust_remote_code: bool = False
+    advises: bool = True
 
 
 class ProbeSet(NamedTuple):

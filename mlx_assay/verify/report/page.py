@@ -1,6 +1,7 @@
 """`parity.html`: the report as one file that asks nothing of the network."""
 
 import re
+import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,8 +32,8 @@ def render(report: Report) -> str:
     return render_template(
         "parity.html",
         report=report,
-        widths=_grid(report.widths, by_width),
-        sensitivity=_grid(report.widths, by_sensitivity) if most > 0 else None,
+        widths=_grid(report.widths, by_width) | {"what": "width"},
+        sensitivity=_grid(report.widths, by_sensitivity) | {"what": "KL"} if most > 0 else None,
     )
 
 
@@ -47,6 +48,7 @@ def render_template(name: str, **values: Any) -> str:
     environment.filters |= {
         "size": format_bytes,
         "figure": _figure,
+        "command": shlex.join,
         "percent": lambda value: f"{value:.1%}",
         "token": lambda text: printable(text).replace("\n", "↵").replace("\t", "→"),
     }

@@ -3,7 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
@@ -25,7 +25,14 @@ FLOAT_MAX_KL = 0.03
 NOISE_KL = 1e-6
 """float32's own rounding stays below this."""
 Grade = Literal["excellent", "good", "fair", "poor"]
-_GRADES: dict[Grade, float] = {"excellent": 0.01, "good": 0.1, "fair": 0.25}
+GRADES: dict[Grade, float] = {"excellent": 0.01, "good": 0.1, "fair": 0.25}
+"""The highest KL of each."""
+_MEANINGS: dict[Grade, str] = {
+    "excellent": "It can hardly be told from its source.",
+    "good": "It is close to its source, and fit for everyday use.",
+    "fair": "It is noticeably worse than its source, most of all on long or exact work.",
+    "poor": "It often chooses other words than its source, so expect worse answers.",
+}
 _HUB_CACHE_FOLDER = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
 
 
@@ -54,6 +61,7 @@ class VerifySettings(BaseModel):
     text: GivenFile | None = None
     image: GivenFile | None = None
     long: bool = False
+    behaviour: bool = False
 
     @property
     def has_own_limit(self) -> bool:
@@ -180,6 +188,45 @@ class Advice(BaseModel):
     """`mlx-assay convert SOURCE *flags` makes this folder."""
     kl: float
     bytes: int
+    estimated: bool = False
+    """True for calibration, which is too slow to try. Else the KL was measured."""
+
+    @property
+    def words(self) -> str:
+        return f"KL {f'about {self.kl:.2g}, estimated' if self.estimated else f'{self.kl:.2g}, measured'}"
+
+
+class LossShare(BaseModel):
+    name: str
+    share: float
+    modules: list[str]
+
+
+class Rate(BaseModel):
+    passed: int
+    rate: float
+    interval: tuple[float, float]
+    """Wilson's, at 95%."""
+
+    def __str__(self) -> str:
+        return f"{self.rate:.0%} ({self.interval[0]:.0%} to {self.interval[1]:.0%})"
+
+
+class Skill(BaseModel):
+    """One row of `verify --behaviour`."""
+
+    words: str
+    trials: int
+    source: Rate | None = None
+    folder: Rate | None = None
+    not_measured: str | None = None
+    """The reason, if there is no figure for the folder."""
+    parts: dict[str, tuple[int, int, int]] = {}
+    """By round or by depth: the trials, and those that the source and the folder passed."""
+
+    @property
+    def result(self) -> str:
+        return str(self.folder) if self.folder else f"not measured: {self.not_measured}"
 
 
 class Report(BaseModel):
@@ -218,7 +265,8 @@ class Report(BaseModel):
     kl_limit: float | None = None
     """The limit that the loss was held to: `settings.max_kl`, or the default for floats."""
     advice: list[Advice] = []
-    behaviour: dict[str, Any] | None = None
+    loss_shares: list[LossShare] = []
+    behaviour: dict[str, Skill] | None = None
 
     @property
     def limit(self) -> float:
@@ -238,6 +286,24 @@ class Report(BaseModel):
     def loss(self) -> Loss | None:
         return self.quantization or self.rounding
 
+    @property
+    def graded_loss(self) -> float | None:
+        """The figure that the grade is of."""
+        measured = self.as_run or self.loss
+        return measured.kl if measured else None
+
+    @property
+    def is_good(self) -> bool:
+        """Whether it is shown in green."""
+        return self.passed and self.grade in ("excellent", "good")
+
+    @property
+    def grade_words(self) -> str | None:
+        """None if the conversion is wrong, since the grade then says nothing."""
+        if not (self.grade and self.conversion.passed):
+            return None
+        return _MEANINGS[self.grade]
+
     def changed_files(self, folder: Path) -> list[str]:
         """The files that affect the model and were changed, added or removed since this report."""
         now = file_hashes(FolderSource(folder))
@@ -245,7 +311,7 @@ class Report(BaseModel):
 
 
 def grade_of(kl: float) -> Grade:
-    return next((grade for grade, most in _GRADES.items() if kl <= most), "poor")
+    return next((grade for grade, most in GRADES.items() if kl <= most), "poor")
 
 
 def is_within(kl: float, limit: float) -> bool:
