@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 from mlx_assay.cli.output import json_option, print_json, print_text
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, printable
 from mlx_assay.units import format_bytes
@@ -12,6 +13,7 @@ EXAMPLES = """\b
 Examples:
   mlx-assay generate out --prompt "Why is the sky blue?"
   mlx-assay generate out --prompt "Name a river." --prompt "Name a tree." --temperature 0.7 --seed 1
+  mlx-assay generate out --prompts questions.txt --system "Answer in one line." --json
   mlx-assay generate out-vision --prompt "What is this?" --image photo.jpg
   mlx-assay generate HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --prompt "Hello" """
 
@@ -20,6 +22,7 @@ Examples:
 @click.argument("folder", metavar="DIR")
 @click.argument("further_prompts", nargs=-1, metavar="")
 @click.option("--prompt", "prompts", multiple=True, metavar="TEXT...", help="Several run as one batch.")
+@click.option("--prompts", "prompt_file", metavar="FILE", help="A prompt on each line, as text or JSONL.")
 @click.option("--image", "images", multiple=True, metavar="FILE", help="Shown with every prompt.")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
@@ -30,6 +33,7 @@ Examples:
 @click.option("--beams", default=1, metavar="N", help="Beam search.")
 @click.option("--kv-bits", type=int, metavar="N", help="2 to 8, or 16 for floats. Default: as profiled.")
 @click.option("--prompt-cache", metavar="FILE", help="Continue what `kv save` read.")
+@click.option("--max-cache", metavar="SIZE", help="Rows wait if they need more. Default: 3/4 of free memory.")
 @click.option("--adapter", metavar="DIR", help="Apply a PEFT or mlx-lm adapter.")
 @click.option("--bits", type=int, metavar="N", help="Quantize while loading, and write nothing.")
 @click.option("--group-size", type=int, metavar="G", help="With --bits: 32, 64 (default) or 128.")
@@ -45,6 +49,7 @@ def command(
     folder: str,
     prompts: tuple[str, ...],
     further_prompts: tuple[str, ...],
+    prompt_file: str | None,
     adapter: str | None,
     bits: int | None,
     group_size: int | None,
@@ -54,9 +59,14 @@ def command(
     **flags: Any,
 ) -> None:
     """Write text with an MLX folder, a Hub id or a Hugging Face folder."""
+    from mlx_assay.generate.questions import Question, read_questions
     from mlx_assay.generate.request import Request
 
-    request = Request(prompts=prompts and prompts + further_prompts, **flags)
+    if further_prompts and prompt_file is not None and not prompts:
+        raise InputError(f"--prompts takes one file, and {further_prompts[0]} follows it. Join the files.")
+    questions = list(map(Question, prompts and prompts + further_prompts))
+    questions += [] if prompt_file is None else read_questions(user_path(prompt_file))
+    request = Request(prompts=tuple(questions), **flags)
     from mlx_assay.convert.options import Options
     from mlx_assay.distributed.ranks import launched
     from mlx_assay.generate.loading import load_for_generation

@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 
 from mlx_assay.errors import InputError
+from mlx_assay.generate.questions import Question
+from mlx_assay.units import parse_size
 
 MAX_BEAMS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    prompts: tuple[str, ...]
+    prompts: tuple[Question, ...]
     images: tuple[str, ...]
     system: str | None
     raw: bool
@@ -21,6 +23,7 @@ class Request:
     beams: int
     kv_bits: int | None
     prompt_cache: str | None
+    max_cache: str | None
 
     def __post_init__(self) -> None:
         for flag, value, fits, allowed in (
@@ -33,9 +36,11 @@ class Request:
             if not fits:
                 raise InputError(f"{flag} cannot be {value}. Give a number that is {allowed}.")
         if not self.prompts:
-            raise InputError('There is no prompt. Add --prompt "your text".')
+            raise InputError('There is no prompt. Add --prompt "your text", or --prompts FILE.')
+        if self.max_cache is not None:
+            parse_size(self.max_cache)
         try:
-            "".join((*self.prompts, self.system or "")).encode()
+            "".join((*(prompt.text for prompt in self.prompts), self.system or "")).encode()
         except UnicodeEncodeError as error:
             raise InputError("The prompt is not UTF-8 text. Check the terminal's encoding.") from error
         if self.beams > 1 and self.temperature:
@@ -44,5 +49,14 @@ class Request:
             raise InputError("--top-p has no effect on greedy text. Add --temperature, such as 0.7.")
         if self.images and (self.raw or self.system is not None):
             raise InputError("Images go in the model's own template. Leave out --raw and --system.")
+        if (self.images or self.raw or self.prompt_cache) and (chat := self._first_chat):
+            raise InputError(
+                f'{chat.place} has messages, which go only in the chat template. Give it a "prompt", or '
+                "leave out --raw, --image and --prompt-cache."
+            )
         if self.prompt_cache and (len(self.prompts) > 1 or self.images or self.system is not None):
             raise InputError("--prompt-cache continues with one --prompt, and takes no --image or --system.")
+
+    @property
+    def _first_chat(self) -> Question | None:
+        return next((prompt for prompt in self.prompts if prompt.messages), None)

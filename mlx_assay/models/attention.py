@@ -22,6 +22,14 @@ def attend(
     return scaled_dot_product_attention(queries, keys, values, cache, scale, mask)
 
 
+def attention_weights(scores: mx.array, sinks: mx.array | None) -> mx.array:
+    """The softmax of `[batch, heads, queries, keys]`, in which each head's sink takes a share."""
+    if sinks is None:
+        return mx.softmax(scores, axis=-1)
+    sink_scores = mx.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
+    return mx.softmax(mx.concatenate([scores, sink_scores], axis=3), axis=-1)[..., :-1]
+
+
 def causal_mask(hidden: mx.array, cache: Any, window: int | None) -> Mask:
     """The mask for `[batch, new tokens, hidden]`. A window that nothing has left yet costs no array."""
     offset = 0 if cache is None else cache.offset

@@ -1,9 +1,13 @@
 """Quantized layers as float32 ones. The expansion is exact, and on a CPU many times faster to run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_map_with_path
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from mlx_assay.devices.mlx_checks import checks_to_run
@@ -13,6 +17,7 @@ from mlx_assay.kernels import expand_packed, multiply_packed
 # Past this many tokens, expanding rows once for the BLAS beats unpacking them for each token.
 _FEW_TOKENS = 6
 _EXPANDED_ELEMENTS = 1 << 20
+_logits_are_unused = ContextVar("logits_are_unused", default=False)
 
 
 def expand_to_float32(module: nn.Module) -> nn.Module:
@@ -63,8 +68,18 @@ def tune_for_device(model: nn.Module) -> nn.Module:
     choose_device(lambda: checks_to_run(model))
     if mx.default_device() == mx.cpu:
         model.set_dtype(mx.float32)
-        model.update_modules(tree_map(_tuned, model.leaf_modules(), is_leaf=nn.Module.is_module))
+        model.update_modules(tree_map_with_path(_tuned, model.leaf_modules(), is_leaf=nn.Module.is_module))
     return model
+
+
+@contextmanager
+def without_head() -> Iterator[None]:
+    """For calls whose logits are dropped. MLX never computes those, but the layers below would."""
+    token = _logits_are_unused.set(True)
+    try:
+        yield
+    finally:
+        _logits_are_unused.reset(token)
 
 
 def packed_product(x: mx.array, layer: nn.Module) -> mx.array:
@@ -78,9 +93,18 @@ class _Linear(nn.QuantizedLinear):
         return packed_product(x, self) + self.bias if "bias" in self else packed_product(x, self)
 
 
+class _Head(_Linear):
+    def __call__(self, x: mx.array) -> mx.array:
+        return _no_logits(x, self) if _logits_are_unused.get() else super().__call__(x)
+
+
 class _Embedding(nn.QuantizedEmbedding):
     def as_linear(self, x: mx.array) -> mx.array:
-        return packed_product(x, self)
+        return _no_logits(x, self) if _logits_are_unused.get() else packed_product(x, self)
+
+
+def _no_logits(x: mx.array, head: nn.Module) -> mx.array:
+    return mx.zeros((*x.shape[:-1], len(head.weight)))
 
 
 class _Experts(QuantizedSwitchLinear):
@@ -100,10 +124,12 @@ class _Experts(QuantizedSwitchLinear):
 _TUNED = {nn.QuantizedLinear: _Linear, nn.QuantizedEmbedding: _Embedding, QuantizedSwitchLinear: _Experts}
 
 
-def _tuned(layer: nn.Module) -> nn.Module:
+def _tuned(path: str, layer: nn.Module) -> nn.Module:
     if type(layer) in _TUNED and layer.mode == "affine":
         layer.__class__ = _TUNED[type(layer)]
-    return layer if type(layer) in _TUNED.values() else expand_to_float32(layer)
+    if type(layer) is _Linear and path.rpartition(".")[2] == "lm_head":
+        layer.__class__ = _Head
+    return layer if type(layer) in (*_TUNED.values(), _Head) else expand_to_float32(layer)
 
 
 def _rows(x: mx.array) -> np.ndarray:

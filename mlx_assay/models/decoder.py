@@ -100,9 +100,9 @@ class SelfAttention(nn.Module):
 
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
         queries, keys, values = self.project(x)
-        offset = 0 if cache is None else cache.offset
-        queries = self.rope(split_heads(queries, self.n_heads), offset)
-        keys = self.rope(split_heads(keys, self.n_kv_heads), offset)
+        offset, sets = 0 if cache is None else cache.offset, getattr(cache, "rope_sets", None)
+        queries = self.rope(split_heads(queries, self.n_heads), offset, sets)
+        keys = self.rope(split_heads(keys, self.n_kv_heads), offset, sets)
         values = split_heads(values, self.n_kv_heads)
         return self.o_proj(join_heads(attend(queries, keys, values, cache, scale=self.scale, mask=mask)))
 
@@ -148,7 +148,9 @@ class Decoder(nn.Module):
     def crosses_limit(self, tokens: int, cache: list[Any] | None) -> bool:
         """Whether these further tokens take a cached sequence from LongRoPE's short factors to its long."""
         limit = self.args.rope.limit
-        return limit is not None and any(0 < held <= limit < held + tokens for held in _lengths(cache))
+        if limit is None or _is_told_of_rope(cache):
+            return False
+        return any(0 < held <= limit < held + tokens for held in _lengths(cache))
 
     def tokens_to_run(self, embeddings: mx.array, cache: list[Any] | None) -> mx.array:
         """The new embeddings or, at LongRoPE's limit, the whole sequence, with the cache emptied for it.
@@ -157,7 +159,7 @@ class Decoder(nn.Module):
         then the sequence's embeddings are kept on the first layer's cache.
         """
         limit, tokens = self.args.rope.limit, embeddings.shape[1]
-        if limit is None or not cache or cache[0] is None:
+        if limit is None or not cache or cache[0] is None or _is_told_of_rope(cache):
             return embeddings
         first, lengths = cache[0], _lengths(cache)
         held = first.offset if isinstance(first.offset, int) else first.size()
@@ -175,6 +177,17 @@ class Decoder(nn.Module):
                 "not allow. Give the prompt as text, with a new cache."
             )
         return sequence
+
+
+def own_rope(model: nn.Module) -> Rope | None:
+    """The RoPE of a model that is built on our decoder. A stock definition gives None."""
+    rope = getattr(getattr(model, "args", None), "rope", None)
+    return rope if isinstance(rope, Rope) else None
+
+
+def _is_told_of_rope(cache: list[Any] | None) -> bool:
+    """A caller that names each row's RoPE set also reads a row again when that set changes."""
+    return bool(cache and getattr(cache[0], "rope_sets", None))
 
 
 def _lengths(cache: list[Any] | None) -> list[int]:

@@ -1,6 +1,7 @@
 """Rotary position embeddings, with each kind of scaling as transformers computes it."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import mlx.core as mx
@@ -36,19 +37,29 @@ class Rope:
         else:
             self._short = self._long = self._table(*_scaled(settings, periods))
 
-    def __call__(self, x: mx.array, offset: Offset = 0) -> mx.array:
-        tokens = x.shape[2]
+    def __call__(self, x: mx.array, offset: Offset = 0, sets: Sequence[int] | None = None) -> mx.array:
+        """With `sets`, each row is rotated as the start of a longer sequence, for which `set_for` gave it."""
         if self.limit is None and self.kind != "dynamic":
             return self._rotate(x, offset, *self._short)
-        if isinstance(offset, int):
-            return self._rotate(x, offset, *self._table_for(offset + tokens))
-        starts = offset.tolist()
-        tables = [self._table_for(start + tokens) for start in starts]
-        if all(table is tables[0] for table in tables):
-            return self._rotate(x, offset, *tables[0])
+        starts = [offset] * len(x) if isinstance(offset, int) else offset.tolist()
+        chosen = [
+            max(self.set_for(start + x.shape[2]), least)
+            for start, least in zip(starts, sets or [0] * len(x), strict=True)
+        ]
+        if len(set(chosen)) == 1:
+            return self._rotate(x, offset, *self._table_for(chosen[0]))
         return mx.concatenate(
-            [self._rotate(x[row : row + 1], starts[row], *table) for row, table in enumerate(tables)]
+            [
+                self._rotate(x[row : row + 1], starts[row], *self._table_for(length))
+                for row, length in enumerate(chosen)
+            ]
         )
+
+    def set_for(self, length: int) -> int:
+        """Names the frequencies of a sequence that long, by the shortest length that has them, or by 0."""
+        if self.limit is not None:
+            return self.limit + 1 if length > self.limit else 0
+        return length if self.kind == "dynamic" and length > self._settings["max_position_embeddings"] else 0
 
     def _table_for(self, length: int) -> tuple[mx.array, mx.array | None]:
         if self.limit is not None:

@@ -1,25 +1,18 @@
-"""Attention on a quantized cache, and the route to it from any mlx-lm model."""
+"""Attention on a quantized cache, and the route to it and to pages from any mlx-lm model."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.base import create_causal_mask
 
-from mlx_assay.models.attention import Mask
+from mlx_assay.models.attention import Mask, attention_weights
+from mlx_assay.quantize.kv.paged.runs import Pages, attend_pages
 from mlx_assay.quantize.kv.store import Store
 from mlx_assay.upstream.mlx_lm.kv import patch_attention
 
 # Scores are held for this many queries at a time.
 _QUERIES_AT_ONCE = 256
-
-
-class Row(NamedTuple):
-    """One sequence of a padded batch, and the first query and mask column that are not padding."""
-
-    store: Store
-    first_query: int
-    first_column: int
 
 
 class Fetched(mx.array):
@@ -29,10 +22,10 @@ class Fetched(mx.array):
     computes them, one layer at a time, and is still right.
     """
 
-    stored: Store | list[Row]
+    stored: Store | Pages
 
     @classmethod
-    def of(cls, floats: mx.array, stored: Store | list[Row]) -> "Fetched":
+    def of(cls, floats: mx.array, stored: Store | Pages) -> "Fetched":
         fetched = cls(floats)
         fetched.stored = stored
         return fetched
@@ -43,24 +36,9 @@ def attend(queries: mx.array, keys: mx.array, values: mx.array, **options: Any) 
     match getattr(keys, "stored", None), getattr(values, "stored", None):
         case Store() as key_store, Store() as value_store:
             return attend_stores(queries, key_store, value_store, **options)
-        case list(key_rows), list(value_rows):
-            return attend_rows(queries, key_rows, value_rows, **options)
+        case Pages() as key_pages, Pages() as value_pages:
+            return attend_pages(queries, key_pages, value_pages, **options)
     return mx.fast.scaled_dot_product_attention(queries, keys, values, **options)
-
-
-def attend_rows(
-    queries: mx.array, keys: list[Row], values: list[Row], *, mask: Mask = None, **options: Any
-) -> mx.array:
-    """Each row on its own tokens. A query that is padding gives zeros."""
-    if isinstance(mask, mx.array):
-        mask = mx.broadcast_to(mask, (*queries.shape[:3], mask.shape[-1]))
-    outputs = []
-    for index, ((store, query, column), row) in enumerate(zip(keys, values, strict=True)):
-        own_mask = mask[index : index + 1, :, query:, column:] if isinstance(mask, mx.array) else mask
-        own_queries = queries[index : index + 1, :, query:]
-        output = attend_stores(own_queries, store, row.store, mask=own_mask, **options)
-        outputs.append(mx.pad(output, [(0, 0), (0, 0), (query, 0), (0, 0)]))
-    return mx.concatenate(outputs)
 
 
 def attend_stores(
@@ -105,11 +83,7 @@ def _attend(
     scores = keys.scores(rows).reshape(batch, heads, count, -1)
     if mask is not None:
         scores = mx.where(mask, scores, mx.finfo(mx.float32).min) if mask.dtype == mx.bool_ else scores + mask
-    if sinks is None:
-        weights = mx.softmax(scores, axis=-1)
-    else:
-        sink_scores = mx.broadcast_to(sinks[:, None, None], (batch, heads, count, 1))
-        weights = mx.softmax(mx.concatenate([scores, sink_scores], axis=3), axis=-1)[..., :-1]
+    weights = attention_weights(scores, sinks)
     output = values.mix(weights.reshape(*grouped, len(keys)))
     return output.reshape(batch, heads, count, -1).astype(queries.dtype)
 

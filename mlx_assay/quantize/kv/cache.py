@@ -1,12 +1,11 @@
-"""Quantized caches that any mlx-lm model can run on: one for equal rows, and one for a padded batch."""
+"""One sequence's quantized cache, which any mlx-lm model can run on and a prompt-cache file can hold."""
 
-import copy
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_assay.models.attention import Mask
-from mlx_assay.quantize.kv.attention import Fetched, Row, attend_rows, attend_stores
+from mlx_assay.quantize.kv.attention import Fetched, attend_stores
 from mlx_assay.quantize.kv.setting import Setting
 from mlx_assay.quantize.kv.store import Store
 
@@ -41,24 +40,23 @@ class PackedCache:
         """Add `[batch, heads, tokens, size]` of each."""
         setting = self.setting
         if not self.stores:
-            dtype = getattr(mx, setting.dtype) if setting.dtype else keys.dtype
-            self.stores = (
-                Store.like(keys.astype(dtype), setting.keys[0], setting.group_size, setting.rotate_keys),
-                Store.like(values.astype(dtype), setting.values[0], setting.group_size),
-            )
+            self.stores = empty_stores(setting, keys, values)
+        self.settle()
         if self.window:
             self._evict_to(self.window - 1)
-        self.settle()
         to_head = max(setting.first, self.keep) - self.offset
         self.stores = (self.stores[0].append(keys, to_head), self.stores[1].append(values, to_head))
         self.offset += keys.shape[2]
 
     def settle(self) -> None:
-        """Drop what has left the window, and quantize what is old enough."""
+        """Quantize what is old enough, and then drop what has left the window.
+
+        In that order, groups lie at the same positions however the tokens were divided into calls.
+        """
+        if self.offset >= self.setting.start and self.setting.packs_within(self.window):
+            self.stores = tuple(store.pack(self.setting.recent) for store in self.stores)
         if self.window:
             self._evict_to(self.window)
-        if self.offset >= self.setting.start:
-            self.stores = tuple(store.pack(self.setting.recent) for store in self.stores)
 
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
         self.append(keys, values)
@@ -75,7 +73,7 @@ class PackedCache:
         columns = min(self.held, self.window - 1) if self.window else self.held
         window, keep = self.reach(window_size)
         if return_array or (window and columns + count > window):
-            return _mask(count, columns, 0, window, keep)
+            return window_mask(count, columns, 0, window, keep)
         return "causal" if count > 1 else None
 
     def reach(self, window_size: int | None) -> tuple[int | None, int]:
@@ -124,96 +122,15 @@ class PackedCache:
             self.stores = tuple(store.evict(len(store) - length, self.keep) for store in self.stores)
 
 
-class PaddedCache:
-    """A left-padded batch, as a cache for each row.
-
-    Padding takes no memory and enters no quantization group. So each row gives the result it would alone.
-    """
-
-    def __init__(self, empty: PackedCache, left_padding: list[int]) -> None:
-        self.rows = [copy.copy(empty) for _ in left_padding]
-        self.padding = list(left_padding)
-        self.seen = 0
-        """Tokens so far, with the padding."""
-        self._last_call = (0, 0)
-        """Its queries, and the columns of its mask."""
-
-    @property
-    def offset(self) -> mx.array:
-        return mx.array([self.seen - padding for padding in self.padding])
-
-    @property
-    def left_padding(self) -> mx.array:
-        return mx.array(self.padding)
-
-    def append(self, keys: mx.array, values: mx.array) -> None:
-        for index, (row, padding) in enumerate(zip(self.rows, self.padding, strict=True)):
-            real = (slice(index, index + 1), slice(None), slice(max(0, padding - self.seen), None))
-            row.append(keys[real], values[real])
-        self._last_call = (keys.shape[2], self._columns() + keys.shape[2])
-        self.seen += keys.shape[2]
-
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
-        self.append(keys, values)
-        return attend_rows(queries, self._side(0), self._side(1), **options)
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
-        self.append(keys, values)
-        return self.keys_and_values()
-
-    def keys_and_values(self) -> tuple[mx.array, ...]:
-        def floats(row: Row) -> mx.array:
-            return mx.pad(row.store.floats(), [(0, 0), (0, 0), (row.first_column, 0), (0, 0)])
-
-        sides = (self._side(0), self._side(1))
-        return tuple(Fetched.of(mx.concatenate(list(map(floats, rows))), rows) for rows in sides)
-
-    def make_mask(self, count: int, return_array: bool = False, window_size: int | None = None) -> Mask:
-        columns = self._columns()
-        first = mx.maximum(columns - self.offset, 0).reshape(-1, 1, 1, 1)
-        return _mask(count, columns, first, *self.rows[0].reach(window_size))
-
-    def is_trimmable(self) -> bool:
-        return all(row.is_trimmable() for row in self.rows)
-
-    def trim(self, count: int) -> int:
-        if count < self.seen and not self.is_trimmable():
-            return 0
-        count = min(count, self.seen)
-        for row in self.rows:
-            row.trim(count)
-        self.seen -= count
-        return count
-
-    def filter(self, rows: mx.array) -> None:
-        self.padding = [self.padding[index] for index in rows.tolist()]
-        self.rows = [copy.copy(self.rows[index]) for index in rows.tolist()]
-
-    def size(self) -> int:
-        return self.seen
-
-    def empty(self) -> bool:
-        return not self.seen
-
-    @property
-    def state(self) -> list[mx.array]:
-        return [array for row in self.rows for array in row.state]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(row.nbytes for row in self.rows)
-
-    def _columns(self) -> int:
-        """The earlier tokens that the next call's mask covers."""
-        window = self.rows[0].window
-        return min(self.seen, window - 1) if window else self.seen
-
-    def _side(self, side: int) -> list[Row]:
-        count, columns = self._last_call
-        return [Row(row.stores[side], max(0, count - row.offset), columns - row.held) for row in self.rows]
+def empty_stores(setting: Setting, keys: mx.array, values: mx.array) -> tuple[Store, Store]:
+    dtype = getattr(mx, setting.dtype) if setting.dtype else keys.dtype
+    return (
+        Store.like(keys.astype(dtype), setting.keys[0], setting.group_size, setting.rotate_keys),
+        Store.like(values.astype(dtype), setting.values[0], setting.group_size),
+    )
 
 
-def _mask(count: int, earlier: int, first: int | mx.array, window: int | None, keep: int) -> mx.array:
+def window_mask(count: int, earlier: int, first: int | mx.array, window: int | None, keep: int) -> mx.array:
     """`[..., count, earlier + count]`, where a row's real tokens begin at column `first`."""
     keys, queries = mx.arange(earlier + count), mx.arange(earlier, earlier + count)[:, None]
     visible = (keys <= queries) & (keys >= first)

@@ -1,7 +1,7 @@
-"""A model's list of caches: made in floats or quantized, alone or for a batch, and reordered for beams."""
+"""A model's list of caches: made in floats or quantized, alone or in pages, and reordered for beams."""
 
-import sys
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -12,35 +12,105 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.quantize.kv.attention import route_attention
-from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
-from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
-from mlx_assay.upstream.mlx_lm.kv import PaddedWindow, window_in_order
+from mlx_assay.quantize.kv.cache import PackedCache
+from mlx_assay.quantize.kv.paged.cache import PagedCache, paging_for
+from mlx_assay.quantize.kv.paged.tables import ABSENT, Tables
+from mlx_assay.quantize.kv.setting import IN_FLOATS, Setting
+from mlx_assay.upstream.mlx_lm.kv import window_in_order
 
 # Classes go by name, since mlx-vlm has copies of mlx-lm's. A subclass may hold more, and is left alone.
 QUANTIZABLE = ("KVCache", "RotatingKVCache", "ChunkedKVCache")
-_ARRAYS_BY_ROW = (*QUANTIZABLE, "QuantizedKVCache", "BatchKVCache", "PaddedWindow")
+_ARRAYS_BY_ROW = (*QUANTIZABLE, "QuantizedKVCache", "BatchKVCache")
 
 
 def kind(cache: Any) -> str:
     return type(cache).__name__
 
 
+def leaves(caches: Sequence[Any]) -> Iterator[Any]:
+    for cache in caches:
+        yield from leaves(cache.caches) if kind(cache) == "CacheList" else [cache]
+
+
 def make_cache(
     model: nn.Module, setting: Setting | None = None, left_padding: Sequence[int] | None = None
 ) -> list[Any]:
-    """An empty cache for each layer. With `left_padding`, for a batch whose rows begin with that much."""
+    """An empty cache for each layer. With `left_padding`, in pages, for rows that begin with that much."""
     if not (hasattr(model, "make_cache") or hasattr(model, "layers")):
         raise InputError("This model predicts no tokens, so it has no KV cache. Give a language model.")
     caches = make_prompt_cache(model)
-    if setting is not None:
-        caches = quantize_cache(model, caches, setting)
     if left_padding is None or not any(left_padding):
-        return caches
-    return [_padded(cache, list(left_padding)) for cache in caches]
+        return caches if setting is None else quantize_cache(model, caches, setting)
+    if not is_pageable(caches) or any(kind(cache) == "ChunkedKVCache" for cache in caches):
+        raise InputError(
+            "This model's cache cannot hold prompts of different lengths. Give one prompt at a time."
+        )
+    caches = paged_cache(model, setting)
+    for cache in leaves(caches):
+        if isinstance(cache, PagedCache):
+            cache.select([ABSENT] * len(left_padding), left_padding)
+        else:
+            cache.left_padding = mx.array(left_padding)
+    return caches
+
+
+def is_pageable(caches: Sequence[Any]) -> bool:
+    """Recurrent states have no pages, and are kept beside them."""
+    return all(
+        kind(cache) in (*QUANTIZABLE, "ArraysCache") and not getattr(cache, "keep", 0)
+        for cache in leaves(caches)
+    )
+
+
+def paged_cache(model: nn.Module, setting: Setting | None) -> list[Any]:
+    """For one empty sequence of a model whose caches are pageable. Composite caches stay in floats."""
+    empty_tables = functools.cache(Tables)
+
+    def paged(cache: Any, own: Setting, window: int | None) -> Any:
+        if kind(cache) == "CacheList":
+            return type(cache)(*(paged(child, IN_FLOATS, None) for child in cache.caches))
+        if kind(cache) not in QUANTIZABLE:
+            return cache
+        if chunk_size := getattr(cache, "chunk_size", None):
+            window = chunk_size + 1
+        return PagedCache(own, empty_tables(paging_for(own, getattr(cache, "max_size", window))))
+
+    route_attention(model)
+    caches = make_prompt_cache(model)
+    settings = [IN_FLOATS] * len(caches) if setting is None else _by_layer(model, caches, setting)
+    return list(map(paged, caches, settings, _masked_windows(model, len(caches))))
+
+
+def into_pages(model: nn.Module, caches: list[Any]) -> list[Any]:
+    """One sequence's caches, with each layer in pages if it can be. mlx-lm's quantized ones cannot."""
+
+    def paged(cache: Any) -> Any:
+        plain = packed_from(cache, IN_FLOATS) if kind(cache) in QUANTIZABLE else cache
+        if (
+            kind(plain) != "PackedCache"
+            or plain.keep
+            or (plain.start_position and not plain.setting.is_floats)
+        ):
+            return cache
+        result = PagedCache.of(plain)
+        vars(result)["embeddings"] = getattr(cache, "embeddings", None)
+        return result
+
+    route_attention(model)
+    return list(map(paged, caches))
 
 
 def quantize_cache(model: nn.Module, caches: list[Any], setting: Setting) -> list[Any]:
     """Quantized caches with the same tokens. Recurrent, composite and quantized ones pass through."""
+    route_attention(model)
+    settings, windows = _by_layer(model, caches, setting), _masked_windows(model, len(caches))
+    return [
+        packed_from(cache, own, window) if kind(cache) in QUANTIZABLE else cache
+        for cache, own, window in zip(caches, settings, windows, strict=True)
+    ]
+
+
+def _by_layer(model: nn.Module, caches: list[Any], setting: Setting) -> list[Setting]:
     # A part of a split model knows which layers it has.
     layers = getattr(model, "span", range(len(caches)))
     depth = getattr(model, "depth", len(caches)) if hasattr(model, "span") else len(caches)
@@ -51,11 +121,7 @@ def quantize_cache(model: nn.Module, caches: list[Any], setting: Setting) -> lis
         )
     if len(caches) == depth and not any(kind(cache) in QUANTIZABLE for cache in caches):
         notice("Note: this model's caches are all recurrent or composite, and stay in floats.")
-    route_attention(model)
-    return [
-        packed_from(cache, setting.of_layer(layer), window) if kind(cache) in QUANTIZABLE else cache
-        for cache, layer, window in zip(caches, layers, _masked_windows(model, len(caches)), strict=True)
-    ]
+    return [setting.of_layer(layer) for layer in layers]
 
 
 def packed_from(cache: Any, setting: Setting, window: int | None = None) -> PackedCache:
@@ -104,24 +170,3 @@ def _masked_windows(model: nn.Module, count: int) -> list[int | None]:
     if len(layers) == count and all(type(layer).__module__.startswith("mlx_assay.") for layer in layers):
         return [getattr(layer, "window", None) for layer in layers]
     return [None] * count
-
-
-def _padded(cache: Any, left_padding: list[int]) -> Any:
-    classes = sys.modules[type(cache).__module__]
-    match kind(cache):
-        case "PackedCache" if not cache.chunk_size:
-            return PaddedCache(cache, left_padding)
-        case "KVCache":
-            return classes.BatchKVCache(left_padding)
-        case "RotatingKVCache" if cache.keep:
-            return PaddedCache(packed_from(cache, Setting((FLOAT_BITS,), (FLOAT_BITS,))), left_padding)
-        case "RotatingKVCache":
-            return PaddedWindow(cache.max_size, left_padding)
-        case "ArraysCache":
-            cache.left_padding = mx.array(left_padding)
-            return cache
-        case "CacheList":
-            return classes.CacheList(*(_padded(child, left_padding) for child in cache.caches))
-    raise InputError(
-        "This model's cache cannot hold prompts of different lengths. Give one prompt at a time."
-    )

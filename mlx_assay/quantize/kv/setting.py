@@ -68,6 +68,14 @@ class Setting:
             names = ", ".join(cls.__dataclass_fields__)
             raise InputError(f"A setting needs keys and values, and its only fields are {names}.") from error
 
+    @property
+    def is_floats(self) -> bool:
+        return set(self.keys + self.values) == {FLOAT_BITS}
+
+    def packs_within(self, window: int | None) -> bool:
+        """Whether any token is quantized before it leaves such a window."""
+        return not self.is_floats and (not window or window > self.recent + self.group_size)
+
     def of_layer(self, layer: int) -> "Setting":
         if len(self.keys) == 1:
             return self
@@ -85,6 +93,9 @@ def check_width(bits: Any) -> None:
         raise InputError(f"A KV cache cannot have {bits!r} bits. Choose 2, 3, 4, 5, 6, 8, or 16 for floats.")
 
 
+IN_FLOATS = Setting((FLOAT_BITS,), (FLOAT_BITS,))
+
+
 def setting_for(folder: str | Path | Checkpoint, bits: int | None = None) -> Setting | None:
     """That many bits throughout or, without `bits`, what `kv profile` stored. None means floats."""
     checkpoint = folder if isinstance(folder, Checkpoint) else open_checkpoint(folder)
@@ -94,7 +105,7 @@ def setting_for(folder: str | Path | Checkpoint, bits: int | None = None) -> Set
         setting = _stored_setting(checkpoint)
     else:
         return None
-    if set(setting.keys + setting.values) == {FLOAT_BITS}:
+    if setting.is_floats:
         return None
     # A CPU computes in float32, and its cache should be no larger for that.
     return replace(setting, dtype=setting.dtype or float_dtype(checkpoint))

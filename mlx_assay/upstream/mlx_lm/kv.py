@@ -77,12 +77,3 @@ def stock_copy(cache: Any) -> Any:
     result = object.__new__(getattr(stock, type(cache).__name__))
     vars(result).update(vars(cache))
     return result
-
-
-class PaddedWindow(stock.BatchRotatingKVCache):
-    """mlx-lm's class misplaces the padding by a column when several tokens follow a turn of its ring."""
-
-    def make_mask(self, count: int, *more: Any, **named: Any) -> mx.array:
-        if count > 1:
-            self._temporal_order()
-        return super().make_mask(count, *more, **named)

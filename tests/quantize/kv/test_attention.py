@@ -7,7 +7,7 @@ import pytest
 
 from mlx_assay.quantize.kv import Setting, store
 from mlx_assay.quantize.kv.attention import attend
-from mlx_assay.quantize.kv.cache import PackedCache, PaddedCache
+from mlx_assay.quantize.kv.cache import PackedCache
 from tests import chance
 
 EARLIER = 600
@@ -92,20 +92,6 @@ def test_a_future_token_changes_nothing(product):
 
     calm, wild = outputs(0), outputs(1e4)
     assert mx.array_equal(calm[:, :, :-1], wild[:, :, :-1]) and not mx.array_equal(calm, wild)
-
-
-@pytest.mark.parametrize("window", [None, 150])
-def test_padding_changes_nothing(window):
-    def outputs(padding):
-        cache, tokens = PaddedCache(PackedCache(Setting((4,), (4,)), window), [0, 70]), noise(0, 2, 260, 96)
-        tokens[1, :, :70] = padding
-        results = []
-        for part in mx.split(tokens, [50, 200, 201], axis=2):
-            mask = cache.make_mask(part.shape[2])
-            results.append(cache.attend(part, part, part, scale=0.1, mask=mask))
-        return mx.concatenate(results, axis=2)
-
-    assert mx.array_equal(outputs(0), outputs(float("nan")))
 
 
 def test_the_cache_is_never_whole_in_floats(product):

@@ -33,7 +33,6 @@ from mlx_assay.quantize.kv.files.canonical import (
     arrays_of,
     cast,
     in_floats,
-    leaves,
     position,
     require,
     tidy,
@@ -55,7 +54,7 @@ from mlx_assay.quantize.kv.files.layouts import (
     write_0_32,
     write_swift,
 )
-from mlx_assay.quantize.kv.layers import kind, make_cache
+from mlx_assay.quantize.kv.layers import kind, leaves, make_cache
 
 _ORIGIN_KEY = "mlx_assay"
 FORMAT = 1

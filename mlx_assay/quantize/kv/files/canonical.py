@@ -5,7 +5,7 @@ width, within what the file's layout can store.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from mlx_lm.models import cache as stock
 
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
-from mlx_assay.quantize.kv.layers import QUANTIZABLE, kind, packed_from, tokens_in_order
+from mlx_assay.quantize.kv.layers import QUANTIZABLE, kind, leaves, packed_from, tokens_in_order
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES
 from mlx_assay.upstream.mlx_lm.kv import set_write_index, stock_copy, unrotate_batch, write_index
@@ -25,11 +25,6 @@ BATCH_KINDS = ("BatchKVCache", "BatchRotatingKVCache")
 STOCK_KINDS = (*FLOAT_KINDS, *BATCH_KINDS, "QuantizedKVCache", "ArraysCache", "CacheList")
 
 OWN_LAYOUT = "mlx-assay"
-
-
-def leaves(caches: Sequence[Any]) -> Iterator[Any]:
-    for cache in caches:
-        yield from leaves(cache.caches) if kind(cache) == "CacheList" else [cache]
 
 
 def arrays_of(cache: Any) -> list[mx.array]:

@@ -12,8 +12,7 @@ from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.allocation import Choice, allocate
 from mlx_assay.quantize.kv import make_cache
-from mlx_assay.quantize.kv.files.canonical import leaves
-from mlx_assay.quantize.kv.layers import kind
+from mlx_assay.quantize.kv.layers import kind, leaves
 from mlx_assay.quantize.kv.setting import FLOAT_BITS, WIDTHS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.units import format_bytes, parse_size

@@ -1,0 +1,1 @@
+"""Prompts to replies, as token ids: one on a plain cache, or many at once on pages."""
