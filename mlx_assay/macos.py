@@ -53,3 +53,7 @@ def wired() -> Iterator[None]:
 def usable_cores() -> int:
     """Linux may bind a process to some of the cores. macOS does not, and lacks the call."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -110,6 +110,12 @@ def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
     """Run the checks, and return the report without writing it."""
     if context.settings.kv_bits is not None and not context.pair.predicts_tokens:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")
+    if context.settings.behaviour and not (
+        context.pair.predicts_tokens and context.pair.source.checkpoint.has_tokenizer
+    ):
+        raise InputError("This model has no tokenizer, or writes no text. Leave out --behaviour.")
+    if context.settings.behaviour and context.options.stream:
+        raise InputError("--behaviour reads the source for each token. Leave out --stream.")
     if runtime := context.pair.source.family.runtime:
         start_early(runtime, context.options.trust_remote_code)
     choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))

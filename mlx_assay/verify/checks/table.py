@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 
 from mlx_assay.errors import InputError, unexpected
 from mlx_assay.log import logger
+from mlx_assay.verify import behaviour
 from mlx_assay.verify.checks import (
-    behaviour,
     config,
     coverage,
+    decoding,
     function,
     kv,
     loss,
@@ -43,12 +44,13 @@ CHECKS = (
     Check("weights", weights.check, "run"),
     Check("settings", settings.check, "fit"),
     Check("tokenizer", tokenizer.check, "fit"),
-    Check("behaviour", behaviour.check, "no fault"),
+    Check("decoding", decoding.check, "no fault"),
     Check("runtimes", runtimes.check, "no fault"),
     # After the runs, which can name the layer at which a wrong value acts.
     Check("config", config.check, "no fault"),
     Check("loss", loss.check, "no fault"),
     Check("kv", kv.check, "no fault"),
+    Check("behaviour", behaviour.check, "no fault"),
     Check("coverage", coverage.check, "nothing"),
 )
 
