@@ -20,6 +20,7 @@ from mlx_assay import __version__
 from mlx_assay.devices.trust import DEVICE_VARIABLE, SelfCheck, forget_outcomes, gpu_allowed, problem_with
 from mlx_assay.disk import cache_folder
 from mlx_assay.log import logger, without_tokens
+from mlx_assay.macos import machine_memory
 
 _PACKAGES = ("mlx", "mlx-lm", "mlx-vlm", "torch", "transformers", "peft", "huggingface-hub", "numpy")
 HUB_SECONDS = 5.0
@@ -35,7 +36,7 @@ def machine_report(*, recheck: bool = False) -> dict[str, Any]:
         "versions": _versions(),
         "system": f"{platform.platform()}, {os.cpu_count()} cores",
         "devices": {"mlx": _attempt(_mlx_device), "pytorch": _attempt(_torch_device)},
-        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "memory_bytes": machine_memory(),
         "free_bytes": _free_bytes(),
         "open_files": {"soft": _limit(soft), "hard": _limit(hard)},
         "hub": _hub_login(),

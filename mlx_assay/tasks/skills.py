@@ -5,13 +5,13 @@ earlier replies are the right ones, so that both models get the same prompt.
 """
 
 import json
-import os
 import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.resources import files
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from mlx_assay.log import logger
@@ -108,14 +108,19 @@ def _call_pattern(tokenizer: Any, chat: list[Message], calling: Message, tools: 
     )
     if not (called and plain and all(tool["function"]["name"] in plain for tool in tools)):
         return None
-    call = called[len(os.path.commonprefix([called, plain])) :]
-    call = call[: len(call) - len(os.path.commonprefix([call[::-1], plain[::-1]]))]
+    call = called[_shared(called, plain) :]
+    call = call[: len(call) - _shared(call[::-1], plain[::-1])]
     function = calling["tool_calls"][0]["function"]
     if not all(word in call for word in (function["name"], *function["arguments"].values())):
         return None
     # Some templates end a call with a stop token of its own, which a reply does not include.
     call = re.sub(r"(<\|[^<>]*\|>|<[a-z_|]+>)+$", "", "".join(call.split()))
     return re.escape(call).replace(_CALL_ID, r"[\w.:-]*")
+
+
+def _shared(one: str, other: str) -> int:
+    """The length of the start that both have."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
 
 
 def _holds(pattern: str, reply: str) -> bool:

@@ -1,6 +1,6 @@
 """`--behaviour`: does the folder reply, stop, write JSON, call tools and recall as its source does?
 
-The source is the folder's MLX model with the source's weights, which the `function` check has held to PyTorch.
+The source is the folder's MLX model with the source's weights, which has just been held to PyTorch.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

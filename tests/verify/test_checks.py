@@ -51,7 +51,7 @@ def test_a_bug_in_any_check_exits_2_and_names_it(folder, monkeypatch, check):
         ("weights.fit.Layout", "structure", None),
         ("harness.watch.errors_from", "function", None),  # In a tap, below the model's own frames.
         ("harness.measurements.gap", "function", None),
-        ("checks.behaviour.gap", "behaviour", None),
+        ("checks.decoding.gap", "decoding", None),
         ("harness.stock.score", "runtimes", None),
         ("checks.loss.mean_kl", "loss", "float16"),
         ("diagnose.layers.errors_from", "function", "rope base"),
@@ -80,8 +80,8 @@ def test_a_bug_in_recording_the_reference_is_not_blamed_on_the_source(folder, tm
     ("name", "raises"),
     [
         ("function", lambda queries, cache: True),
-        ("behaviour", lambda queries, cache: cache is not None),
-        ("behaviour", lambda queries, cache: len(queries) > 1),
+        ("decoding", lambda queries, cache: cache is not None),
+        ("decoding", lambda queries, cache: len(queries) > 1),
     ],
 )
 def test_a_definition_that_raises_with_the_sources_config_too_is_an_error(folder, monkeypatch, name, raises):
