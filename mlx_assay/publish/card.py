@@ -18,6 +18,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, printable
@@ -103,7 +104,7 @@ def inherited_metadata(
         text = read_text(source / CARD)
     elif origin and origin.revision:
         try:
-            text = _hub_card(origin.id, origin.revision, patient=not may_be_offline)
+            text = _hub_card(origin.repo, origin.revision, patient=not may_be_offline)
         except InputError:
             if not may_be_offline:
                 raise
@@ -226,7 +227,7 @@ class CardFacts:
     def base_model(self) -> str | None:
         """The source's Hub id, if it has one. The Hub refuses any other value."""
         origin = self.origin
-        return origin.id if origin and origin.revision and _HUB_ID.fullmatch(origin.id) else None
+        return origin.repo if origin and origin.revision and _HUB_ID.fullmatch(origin.repo) else None
 
 
 def write_card(facts: CardFacts, own: Card) -> str:
@@ -248,6 +249,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
         report=report,
         plot=facts.has_plot and Markdown(PLOT),
         runtime=shown,
+        has_draft=any(map(is_draft_file, facts.contents.files)),
         is_chat=_has_chat_template(facts),
         warnings=report.warnings if report else differences,
         kv_profile=read_profile(Path(facts.checkpoint.source.id)),

@@ -53,6 +53,9 @@ def assemble_report(
         grade="poor",
         runtimes=_runtimes(context, findings, result),
         advice=context.advice,
+        draft_agreement=next(
+            (f.figure for f in findings if (f.check, f.status) == ("draft", "passed")), None
+        ),
         loss_shares=context.loss_shares,
         behaviour=context.behaviour,
         conversion=ConversionResult(passed=result.fault is None, max_abs_error=None),

@@ -77,6 +77,8 @@ def make_folder(
             _allow_search(folder, spec, files, present, stream)
         job = plan_job(files, None, options_for_goal(files, spec, folder) if spec.is_goal else spec.options)
         if ranks.leads:
+            if spec.verifies:
+                _require_reference(job)
             if spec.verifies and isinstance(job.checkpoint.source, AdaptedSource):
                 from mlx_assay.adapters.peft_check import check_merge
 
@@ -116,6 +118,15 @@ def _allow_search(
         gates = _recorded_variant(folder / RECIPE).get("gates")
         if present.source != files.id or gates != dict(spec.gates):
             raise taken(folder)
+
+
+def _require_reference(job: Job) -> None:
+    from mlx_assay.runtimes.process import start_early
+
+    start_early(job.family.runtime or "mlx-lm", job.options.trust_remote_code)
+    from mlx_assay.reference.definition import require_reference
+
+    require_reference(job.checkpoint, trust_remote_code=job.options.trust_remote_code)
 
 
 def writable_repos(destination: Destination, repos: Sequence[str]) -> list[str]:

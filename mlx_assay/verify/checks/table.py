@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from mlx_assay.errors import InputError, unexpected
 from mlx_assay.log import logger
-from mlx_assay.verify import behaviour
+from mlx_assay.verify import behaviour, draft
 from mlx_assay.verify.checks import (
     config,
     coverage,
@@ -48,6 +48,7 @@ CHECKS = (
     Check("runtimes", runtimes.check, "no fault"),
     # After the runs, which can name the layer at which a wrong value acts.
     Check("config", config.check, "no fault"),
+    Check("draft", draft.check, "no fault"),
     Check("loss", loss.check, "no fault"),
     Check("kv", kv.check, "no fault"),
     Check("behaviour", behaviour.check, "no fault"),

@@ -143,9 +143,9 @@ def named_source(
 
 def open_pair(folder: Checkpoint, source: Source) -> ModelPair:
     record = _record(folder)
-    adapter = record.options.get("adapter") if record else None
+    recorded = {key: value for key, value in (record.options if record else {}).items() if type(value) is str}
     # In float32, decoding a quantized source and merging an adapter round nothing away.
-    options = Options(dtype="float32", adapter=adapter if isinstance(adapter, str) else None)
+    options = Options(dtype="float32", adapter=recorded.get("adapter"), model_type=recorded.get("model_type"))
     checkpoint = float_source(source, None, options)
     return ModelPair(
         folder, map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options)), source

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from mlx_assay.checkpoint.companions import is_companion
-from mlx_assay.checkpoint.source import FolderSource, Source
+from mlx_assay.checkpoint.source import FolderSource, Source, is_draft_file
 from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
 from mlx_assay.disk import user_path
@@ -47,6 +47,11 @@ class SourceName(BaseModel):
         if cached := _HUB_CACHE_FOLDER.fullmatch(source):
             return cls(id=f"{cached[1]}/{cached[2]}", revision=cached[3])
         return cls(id=Path(source).name if Path(source).is_absolute() else source, revision=revision)
+
+    @property
+    def repo(self) -> str:
+        """A Hub source's id without any subfolder."""
+        return "/".join(self.id.split("/")[:2])
 
 
 class GivenFile(BaseModel):
@@ -266,6 +271,8 @@ class Report(BaseModel):
     """The limit that the loss was held to: `settings.max_kl`, or the default for floats."""
     advice: list[Advice] = []
     loss_shares: list[LossShare] = []
+    draft_agreement: float | None = None
+    """The share of positions at which the folder's draft head drafts the token that the source's does."""
     behaviour: dict[str, Skill] | None = None
 
     @property
@@ -334,7 +341,11 @@ def read_report(folder: str | Path) -> Report | None:
 def is_model_file(name: str) -> bool:
     """Whether a runtime may read it: weights, JSON settings, tokenizer, templates and licence."""
     is_read = name.endswith((".safetensors", ".json")) and "/" not in name and name[0] != "."
-    return (is_read and name not in (REPORT, RECORD, PROFILE, SENSITIVITY)) or is_companion(name)
+    return (
+        (is_read and name not in (REPORT, RECORD, PROFILE, SENSITIVITY))
+        or is_companion(name)
+        or is_draft_file(name)
+    )
 
 
 def file_hashes(source: Source) -> dict[str, str]:
