@@ -25,6 +25,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     chance.SEED, chance.NUDGE = config.getoption("seed"), config.getoption("nudge")
+    config.addinivalue_line("markers", "advice: `verify` tries other widths, which other tests go without")
+
+
+@pytest.fixture(autouse=True)
+def advice_where_it_is_tested(request, monkeypatch):
+    if not request.node.get_closest_marker("advice"):
+        monkeypatch.setattr("mlx_assay.verify.checks.loss.advise", lambda *_: ([], []))
 
 
 @pytest.fixture

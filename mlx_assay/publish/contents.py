@@ -16,6 +16,7 @@ import tomli_w
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.reader import INDEX
+from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, read_json, read_text
 from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY, read_record
 from mlx_assay.errors import CheckFailed, InputError
@@ -157,6 +158,8 @@ def gather(
 def _model_files(checkpoint: Checkpoint, hashes: Mapping[str, str]) -> dict[str, File]:
     source, shards = checkpoint.source, set(checkpoint.shard_of.values())
     files = {name: File(source.path(name), hashes[name], source.files[name]) for name in sorted(shards)}
+    draft = sorted(name for name in hashes if is_draft_file(name))
+    files |= {name: File(source.path(name), hashes[name], source.files[name]) for name in draft}
     names = small_files(source.files, lambda name: source.path(name).read_bytes())
     if INDEX in source.files and _lists_only(checkpoint.json(INDEX), shards):
         names.append(INDEX)

@@ -10,6 +10,7 @@ from typing import Any
 
 from mlx_assay.checkpoint.companions import is_companion
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
+from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import Config, parse_object
 from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY
 from mlx_assay.errors import InputError
@@ -67,7 +68,7 @@ def small_files(names: Collection[str], read: Read) -> list[str]:
 
 def replaced_files(names: Collection[str], read: Read) -> set[str]:
     """Of a repo's files, those that must go with its model: a leftover template would outrank the new one."""
-    found = {name for name in names if is_loaded(name) or name in (INDEX, *OURS)}
+    found = {name for name in names if is_loaded(name) or is_draft_file(name) or name in (INDEX, *OURS)}
     for config in CONFIGS:
         if config in names:
             found |= {name for name in _named_data(as_config(read(config))) if name in names}

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from mlx_assay.log import logger
 
-SAME_TOKENS, REPLY_TOKENS = 32, 128
+SAME_TOKENS, REPLY_TOKENS = 32, 96
 RECALL_TOKENS, LONG_RECALL_TOKENS = 2048, 8192
-_CALL_TOKENS, _CODE_TOKENS, _QUESTION_TOKENS = 64, 10, 128
+_CALL_TOKENS, _ANSWER_TOKENS, _QUESTION_TOKENS = 64, 10, 128
 _JSON_ROUNDS, _TOOL_ROUNDS, _DEPTHS, _DOCUMENTS = 4, 6, 5, 2
 _LOOP_TOKENS, _LOOP_REPEATS = 8, 4
 _CALL_ID = "call00001"
@@ -128,11 +128,12 @@ def _holds(pattern: str, reply: str) -> bool:
 
 
 def recall_requests(tokenizer: Any, tokens: int) -> Iterator[Trial]:
-    """Logs of up to `tokens` tokens, each with two codes at each depth. The reply is begun for the model."""
+    """Logs of up to `tokens` tokens, each with two facts at each depth. The reply is begun for the model."""
     for number in range(_DOCUMENTS):
         draw = random.Random(number)
-        codes = {place: str(draw.randrange(1000, 10000)) for place in _WORDS["places"][number::_DOCUMENTS]}
-        facts = [f"The door code of the {place} is {code}." for place, code in codes.items()]
+        answers = [(subject, values[number]) for subject, values in _WORDS["facts"].items()]
+        answers = answers[::-1] if number % 2 else answers
+        facts = [f"{subject.capitalize()} is {answer}." for subject, answer in answers]
         lines: list[str] = []
         room = tokens - _QUESTION_TOKENS - sum(len(_encode(tokenizer, f" {fact}")) for fact in facts)
         while True:
@@ -145,11 +146,12 @@ def recall_requests(tokenizer: Any, tokens: int) -> Iterator[Trial]:
         count = len(lines)
         for at, fact in reversed(list(enumerate(facts))):
             lines.insert(count * (2 * at + 1) // (2 * len(facts)), fact)
-        for at, (place, code) in enumerate(codes.items()):
-            chat = [_user(f"{' '.join(lines)}\n\nWhat is the door code of the {place}?")]
-            ids = _prompt(tokenizer, chat, begun=f"The door code of the {place} is")
-            depth = (at * _DEPTHS // len(codes) * 100 + 50) // _DEPTHS
-            yield Trial(ids, _CODE_TOKENS, partial(_holds, rf"^\D*{code}"), f"depth {depth}%")
+        for at, (subject, answer) in enumerate(answers):
+            chat = [_user(f"{' '.join(lines)}\n\nWhat is {subject}?")]
+            ids = _prompt(tokenizer, chat, begun=f"{subject.capitalize()} is")
+            depth = (at * _DEPTHS // len(answers) * 100 + 50) // _DEPTHS
+            word = answer.split()[-1]
+            yield Trial(ids, _ANSWER_TOKENS, partial(_holds, f"(?i){word}"), f"depth {depth}%")
 
 
 def _prompt(tokenizer: Any, chat: list[Message], begun: str = "", **given: Any) -> list[int]:

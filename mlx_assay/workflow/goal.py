@@ -25,9 +25,9 @@ from mlx_assay.workflow.replacing import beside
 from mlx_assay.workflow.spec import FolderSpec
 
 _MOST_TRIES = 10
-# The search ends once a folder that is smaller by this share misses the goal, or clearly would.
-_CLOSE = 0.04
-_AIM, _CLEARLY = 0.95, 1.1
+# The search ends once a folder that is smaller by this share or less misses the goal.
+_CLOSE = 0.05
+_AIM = 0.9
 # Of the KL's logarithm, for each bit.
 _USUAL_SLOPE, _LEAST_SLOPE, _MOST_SLOPE = math.log(3.5), math.log(1.3), math.log(5)
 # A small model's KL in 4.5 bits a weight, for the first try.
@@ -45,7 +45,7 @@ def options_for_goal(files: Source, spec: FolderSpec, folder: Path) -> Options:
     options, goal = spec.options, spec.gates["max_kl"]
     floats = plan_job(files, None, options.unquantized()).plan
     group_size = options.group_size or AFFINE_GROUPS[-1]
-    narrowest = replace(options, bpw=None, bits=AFFINE_BITS[0], group_size=group_size)
+    narrowest = replace(options, bpw=None, calibration=None, bits=AFFINE_BITS[0], group_size=group_size)
     least = math.ceil(100 * plan_job(files, None, narrowest).plan.bits_per_weight) / 100
 
     def sized(bpw: float) -> Options:
@@ -83,15 +83,12 @@ def search(
         if not best and (bpw == most or kl == math.inf):
             break
         missed = max((each.bpw for each in tries if each.kl > goal), default=0)
-        slope = _slope(tries)
-        if best and (
-            best.bpw <= max(least, missed / (1 - _CLOSE))
-            or best.kl * math.exp(slope * _CLOSE * best.bpw) > _CLEARLY * goal
-        ):
+        if best and best.bpw <= max(least, missed / (1 - _CLOSE)):
             break
-        bpw += math.log(last.kl / (_AIM * max(goal, _LEAST_KL))) / slope
-        # Each step stays between the nearest miss and the best hit, and is long enough to tell.
-        bpw = min(max(bpw, missed * (1 + _CLOSE / 4)), best.bpw * (1 - _CLOSE / 2) if best else most)
+        bpw += math.log(last.kl / (_AIM * max(goal, _LEAST_KL))) / _slope(tries)
+        # A miss at the highest size ends the search. Each step is long enough to tell.
+        highest = best.bpw * (1 - 0.9 * _CLOSE) if best else most
+        bpw = min(max(bpw, missed * (1 + _CLOSE / 2)), highest)
     return (best.bpw, True) if best else (tries[-1].bpw, False)
 
 

@@ -112,12 +112,13 @@ def find_causes(sample: Sample, read: Read, start: float) -> list[Cause]:
                 kl_without(with_role("embedding")),
             )
         take(Cause(" and ".join(_WORDS[role] for role in roles), roles, with_role(*roles)), after)
-    attention = kl_without(with_role("attention")) if with_role("attention") and not suspects.blocks else None
+    elif suspects.blocks:
+        kl_without([])
     if (names := suspects.worst()) and start - (after := kl_without(names)) > _NOTABLE_SHARE * start:
         modules = [module_of(name) for name in names]
         take(Cause(" and ".join(modules), modules, names), after)
     if names := with_role("attention"):
-        take(Cause(_WORDS["attention"], ["attention"], names), attention or kl_without(names))
+        take(Cause(_WORDS["attention"], ["attention"], names), kl_without(names))
     words = "the experts" if with_role("expert") else "the MLPs" if with_role("other") else "the rest"
     is_plain = all("mlp" in name or "feed_forward" in name for name in with_role("other"))
     return [*causes, Cause(words if is_plain else "the other modules", [], left, start)]
@@ -134,7 +135,7 @@ class _Suspects:
 
     def __post_init__(self) -> None:
         squares = [(layer.alone or 0) ** 2 for layer in self.context.measurements.layers()]
-        least = sum(squares) * min(_UNEVEN / max(len(squares), 1), 2 / 3)
+        least = sum(squares) * min(_UNEVEN / max(len(squares), 1), 1 / 3)
         ranked = sorted(zip(squares, self.context.pair.layout.layers, strict=False), reverse=True)
         self.blocks = [block for square, block in ranked[:_SUSPECT_LAYERS] if square > least]
 
