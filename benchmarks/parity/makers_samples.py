@@ -1,7 +1,8 @@
 """Write tests/inputs/data/makers.npz: one weight, packed and unpacked by each format's own code.
 
 None of these packages is a dependency, and two no longer install beside transformers 5. Give a folder into
-which the wheels of auto-gptq 0.7.1, autoawq 0.2.7, compressed-tensors 0.21 and loguru are unzipped.
+which the wheels of auto-gptq 0.7.1, autoawq 0.2.7, compressed-tensors 0.21, loguru and bitsandbytes 0.51
+are unzipped. The samples of a maker that is not named stay as they are.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
+SAMPLES = Path(__file__).parents[2] / "tests/inputs/data/makers.npz"
 OUTPUTS, INPUTS = 32, 128
 Sample = tuple[str, dict, dict[str, torch.Tensor], torch.Tensor]
 """A name, the quantization_config, the stored tensors, and the weight that the maker reads from them."""
@@ -103,10 +105,36 @@ def compressed_tensors() -> Iterator[Sample]:
         yield preset.lower(), config, stored, layer.weight.data
 
 
+def bitsandbytes() -> Iterator[Sample]:
+    maker = importlib.import_module("bitsandbytes")
+    for name, kind, dtype, block, is_nested, storage in [
+        ("nf4", "nf4", torch.float32, 64, False, torch.uint8),
+        ("nf4-double", "nf4", torch.bfloat16, 64, True, torch.uint8),
+        ("nf4-for-fsdp", "nf4", torch.bfloat16, 64, True, torch.bfloat16),
+        ("fp4", "fp4", torch.float16, 256, False, torch.uint8),
+        ("fp4-double", "fp4", torch.float32, 64, True, torch.uint8),
+    ]:
+        layer = maker.nn.Linear4bit(INPUTS, OUTPUTS, bias=False)
+        settings = {"compress_statistics": is_nested, "quant_type": kind, "quant_storage": storage}
+        layer.weight = maker.nn.Params4bit(linear(dtype).weight, blocksize=block, module=layer, **settings)
+        weight = maker.functional.dequantize_4bit(layer.to("cpu").weight.data, layer.weight.quant_state)
+        config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": kind}
+        yield f"bnb-{name}", config, layer.state_dict(), weight
+    layer = maker.nn.Linear8bitLt(INPUTS, OUTPUTS, bias=False, has_fp16_weights=False)
+    layer.load_state_dict(linear(torch.float16).state_dict())
+    stored = layer.to("cpu").state_dict()
+    weight = maker.functional.int8_vectorwise_dequant(stored["weight"], stored["SCB"])
+    yield "bnb-int8", {"quant_method": "bitsandbytes", "load_in_8bit": True}, stored, weight
+
+
+MAKERS = {maker.__name__: maker for maker in (gptq, awq, compressed_tensors, bitsandbytes)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", type=Path)
-    packages = parser.parse_args().packages
+    parser.add_argument("--makers", nargs="+", choices=MAKERS, default=list(MAKERS))
+    packages, makers = vars(parser.parse_args()).values()
     sys.path.append(str(packages))
     # Their `__init__` files import what transformers has since removed. The packing code needs none of it.
     for name in (
@@ -119,14 +147,14 @@ def main() -> None:
     ):
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(packages.joinpath(*name.split(".")))]
-    files = {}
-    for name, config, stored, weight in (*gptq(), *awq(), *compressed_tensors()):
+    files = dict(np.load(SAMPLES))
+    for name, config, stored, weight in (sample for maker in makers for sample in MAKERS[maker]()):
         tensors = {key: tensor.contiguous() for key, tensor in (stored | {"expected": weight}).items()}
         content = safetensors.torch.save(tensors)
         files[name] = np.frombuffer(content, np.uint8)
         files[f"{name}.json"] = np.array(json.dumps(config).encode())
         print(name, {key: (str(tensor.dtype), *tensor.shape) for key, tensor in stored.items()})
-    np.savez_compressed(Path(__file__).parents[2] / "tests/inputs/data/makers.npz", **files)
+    np.savez_compressed(SAMPLES, **files)
 
 
 if __name__ == "__main__":

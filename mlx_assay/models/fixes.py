@@ -35,6 +35,8 @@ class Fixes:
     """The keys to write for mlx-lm. It is given the source's config with transformers' defaults."""
     spell_for_vlm: Callable[[Config], Config] = lambda config: config
     """The whole config for mlx-vlm. It is given the result of the general rules."""
+    spell_for_drafts: Callable[[Config], Config] = lambda config: {}
+    """As `spell`, for a text model with a draft head, which mlx-vlm must open too. None removes a key."""
 
     relayout: Callable[[Weights, Shapes], Weights] = lambda weights, shapes: weights
     """A source's tensors in the form that the definition's `sanitize` expects. `shapes` are the model's."""

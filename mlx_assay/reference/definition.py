@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.quantized import without_quantization
@@ -72,6 +71,9 @@ def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 def pytorch_model(checkpoint: Checkpoint, trust_remote_code: bool) -> torch.nn.Module:
     """With whatever weights its class starts from."""
+    # This takes seconds, which `require_reference` must not spend.
+    from transformers.models.auto import modeling_auto
+
     config = _config(checkpoint, trust_remote_code)
     if config is None:
         config = transformers.AutoConfig.from_pretrained(checkpoint.folder(), trust_remote_code=True)

@@ -126,13 +126,10 @@ def _short_config(config: Config, depth: int) -> Config:
     values = parsed.to_dict()
     if kinds := values.get("mtp_layers_block_type"):
         return values | {"layers_block_type": kinds}
-    count = parsed.num_hidden_layers
-    # Of a setting for each layer, the head takes the entry after the last layer's, if there is one.
-    per_layer = {
-        key: value[: count + 1][-1]
-        for key, value in values.items()
-        if isinstance(value, list) and len(value) >= count and re.search("_(types|list)$", key)
-    }
+    # A list of limits has an entry for the head only if it is longer than the model.
+    limits = {key: value for key, value in values.items() if key.endswith("_limit_list") and value}
+    per_layer = {key: (*value[parsed.num_hidden_layers :], 0)[0] for key, value in limits.items()}
+    per_layer |= {key: values[key][-1] for key in ("mlp_layer_types", "indexer_types") if values.get(key)}
     attention = [kind for kind in values["layer_types"] if kind != "linear_attention"]
     per_layer["layer_types"] = (values.get("mtp_layer_types") or attention or ["full_attention"])[0]
     if "indexer_types" in per_layer:

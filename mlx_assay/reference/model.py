@@ -5,25 +5,21 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import transformers
 from accelerate import init_empty_weights
-from transformers.models.auto import modeling_auto
 
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.devices.torch_gpu import trusted_device
-from mlx_assay.errors import InputError, UntrustedCode
+from mlx_assay.errors import InputError
 from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
-from mlx_assay.models.repairs import unrepaired
+from mlx_assay.reference.definition import as_pytorch_types_it, own_definition, pytorch_model
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
-from mlx_assay.upstream.transformers.classes import parsed_config, unlisted_causal_model
 from mlx_assay.upstream.transformers.loading import Conversions, saved_shapes
 
 T = TypeVar("T")
@@ -39,42 +35,8 @@ def build_skeleton(
 ) -> torch.nn.Module:
     """Parameters are on the meta device. Buffers, such as RoPE's frequencies, are real."""
     with init_empty_weights(include_buffers=False):
-        model = build(checkpoint) if build else _from_transformers(checkpoint, trust_remote_code)
+        model = build(checkpoint) if build else pytorch_model(checkpoint, trust_remote_code)
     return model.float().eval()
-
-
-def _from_transformers(checkpoint: Checkpoint, trust_remote_code: bool) -> torch.nn.Module:
-    # The tensors arrive as floats, however the checkpoint stores them.
-    values = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    model_type = values.get("model_type")
-    remote = model_type not in transformers.CONFIG_MAPPING
-    if remote and "auto_map" not in values:
-        raise InputError(f"transformers does not define {model_type!r}, so there is nothing to compare with.")
-    if remote and not trust_remote_code:
-        raise UntrustedCode(model_type)
-    if remote:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.folder(), trust_remote_code=True)
-        return transformers.AutoModelForCausalLM.from_config(
-            config, trust_remote_code=True, dtype=torch.float32, attn_implementation="eager"
-        )
-    config = parsed_config(values)
-    if "vision_config" in values and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        auto = transformers.AutoModelForImageTextToText
-    elif model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        auto = transformers.AutoModelForCausalLM
-    else:
-        auto = transformers.AutoModel
-    build = partial(auto.from_config, trust_remote_code=False)
-    if auto is transformers.AutoModel:
-        build = unlisted_causal_model(config) or build
-    # SDPA needs no [heads, tokens, tokens] matrix, but it drops a soft cap without a word.
-    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    return build(
-        config,
-        dtype=torch.float32,
-        attn_implementation="eager" if capped else None,
-        experts_implementation="eager",
-    )
 
 
 class Reference:
@@ -241,10 +203,10 @@ def open_reference(
     checkpoint: Checkpoint, *, trust_remote_code: bool = False, device: torch.device | None = None
 ) -> Reference:
     """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
-    checkpoint = unrepaired(checkpoint)
+    checkpoint = as_pytorch_types_it(checkpoint)
     try:
         family = family_for(checkpoint.config)
-        build, role = family.reference, family.role
+        build, role = None if own_definition(checkpoint) else family.reference, family.role
     except InputError:  # PyTorch can run a model that MLX does not define.
         build, role = None, role_by_name
     model = build_skeleton(checkpoint, build, trust_remote_code)

@@ -34,20 +34,20 @@ def assigned_literals(statements: list[ast.stmt]) -> dict[str, Any]:
 @cache
 def transformers_defaults(model_type: str) -> dict[str, Any]:
     """The plain defaults of a family's config class, with its `attribute_map`. Empty if it has no class."""
-    config_class = _config_class(model_type)
+    config_class = parsed_config_class(model_type)
     values = assigned_literals(config_class.body) if config_class else {}
     return {key: value for key, value in values.items() if not _NO_SETTING.search(key)}
 
 
 def config_class_mentions(model_type: str, key: str) -> bool:
     """Whether the code of a family's config class names this key in a string, as it does to read one."""
-    config_class = _config_class(model_type)
+    config_class = parsed_config_class(model_type)
     nodes = ast.walk(config_class) if config_class else ()
     return any(isinstance(node, ast.Constant) and node.value == key for node in nodes)
 
 
 @cache
-def _config_class(model_type: str) -> ast.ClassDef | None:
+def parsed_config_class(model_type: str) -> ast.ClassDef | None:
     package = package_folder("transformers")
     if package is None or not re.fullmatch(r"[\w-]{1,80}", model_type, re.ASCII):
         return None

@@ -78,8 +78,8 @@ def test_a_value_past_float16(source, tmp_path, flags):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "lama"}, ("'lama'", "llama")),
-        ({"model_type": None}, ("model_type",)),
+        ({"model_type": "lama"}, ("'lama'", "--model-type llama")),
+        ({"model_type": None, "architectures": None}, ("no model_type", "--model-type llama")),
         ({"model_file": "model.py"}, ("model_file", "never run")),
         ({"num_hidden_layers": 10**9}, ("num_hidden_layers", "limit")),
         ({"num_hidden_layers": 3}, ("model.layers.2",)),
@@ -87,7 +87,6 @@ def test_a_value_past_float16(source, tmp_path, flags):
         ({"hidden_size": 10**12}, ("hidden_size", "limit")),
         ({"vocab_size": 2 * 10**9}, ("[2000000000, 128]",)),
         ({"num_attention_heads": "4"}, ("num_attention_heads",)),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, ("bitsandbytes", "float model")),
     ],
 )
 def test_a_wrong_config(source, tmp_path, changes, words):

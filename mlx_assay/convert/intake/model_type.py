@@ -13,7 +13,7 @@ from mlx_assay.models.vision.stock import sees
 from mlx_assay.upstream.mlx_lm.definitions import model_types
 from mlx_assay.upstream.mlx_vlm.definitions import vision_types
 from mlx_assay.upstream.source_text import transformers_defaults
-from mlx_assay.upstream.transformers.source import type_of_class
+from mlx_assay.upstream.transformers.source import field_types, type_of_class
 
 # Many families have the same tensors. Of those that know a config's keys equally well, these come first.
 _COMMON = (
@@ -74,7 +74,9 @@ def _candidates(config: Config) -> list[str]:
     """The families whose configs have the most keys in common with this one, best first."""
     keys = {"rope_parameters" if key in ("rope_theta", "rope_scaling") else key for key in config}
     types = vision_types() if sees(config) else model_types()
-    known = {name: defaults.keys() for name in types if (defaults := transformers_defaults(name))}
+    known = {
+        name: {*defaults, *field_types(name)} for name in types if (defaults := transformers_defaults(name))
+    }
     # The sections tell vision models apart, since their own keys are few.
     sections = [str(part.get("model_type")) for part in config.values() if isinstance(part, dict)]
 

@@ -15,4 +15,8 @@ def spell(config: Config) -> Config:
     }
 
 
-FIXES = Fixes(spell=spell, renames={r"\.dense\.": ".o_proj."})
+FIXES = Fixes(
+    spell=spell,
+    spell_for_drafts=lambda config: {"norm_topk_prob": config["norm_topk_prob"]},
+    renames={r"\.dense\.": ".o_proj."},
+)

@@ -5,6 +5,7 @@ import dataclasses
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.models.config import portable_config
 from mlx_assay.models.fixes import fixes_for
+from mlx_assay.models.layouts import is_draft
 from mlx_assay.upstream.mlx_lm.definitions import TEXT_HALVES, arguments
 from mlx_assay.upstream.source_text import transformers_defaults
 
@@ -31,10 +32,14 @@ def stock_config(checkpoint: Checkpoint) -> Config:
     # The whole model's config class fails on this key, and with it the tokenizer. mlx-lm reads the newer one.
     if config["model_type"] in TEXT_HALVES.values() and config.get("rope_parameters"):
         config.pop("rope_scaling", None)
-    # Only mlx-vlm drafts with a head, and it opens such a type only with the decoder's settings nested.
-    has_head = any(name.startswith("mtp.") for name in checkpoint.tensors)
-    if has_head and config["model_type"] in TEXT_HALVES.values() and "text_config" not in config:
-        config["text_config"] = config | {"model_type": f"{config['model_type']}_text"}
+    if not checkpoint.is_mlx and any(is_draft(name, config) for name in checkpoint.tensors):
+        keys = fixes_for(checkpoint.config["model_type"]).spell_for_drafts(_with_defaults(config))
+        config = {
+            key: value for key, value in (config | keys).items() if value is not None or key not in keys
+        }
+        # mlx-vlm opens the type of a whole model only with the decoder's settings nested.
+        if config["model_type"] in TEXT_HALVES.values() and "text_config" not in config:
+            config["text_config"] = config | {"model_type": f"{config['model_type']}_text"}
     return config
 
 

@@ -6,7 +6,6 @@ tells which of the keys that it accepts have an effect.
 
 import ast
 import dataclasses
-import difflib
 import importlib
 import re
 from functools import cache
@@ -22,20 +21,13 @@ TEXT_HALVES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 
 
 def model_types() -> list[str]:
-    return sorted({*_definitions(), *_constants()["MODEL_REMAPPING"], *TEXT_HALVES})
+    aliases = _constants()["MODEL_REMAPPING"] | TEXT_HALVES
+    return sorted({*_definitions(), *(alias for alias, name in aliases.items() if name in _definitions())})
 
 
 def module_names() -> set[str]:
     """Every file in `mlx_lm.models`, shared layers included."""
     return {file.stem for file in _folder().glob("models/[!.]*.py")}
-
-
-def require_definition(config: dict[str, Any]) -> None:
-    if definition_name(config) not in _definitions():
-        model_type = config["model_type"][:80]
-        nearest = difflib.get_close_matches(model_type.lower(), model_types(), cutoff=0.4)
-        hint = f"The nearest supported ones are {', '.join(nearest)}." if nearest else "Try a newer mlx-lm."
-        raise InputError(f"MLX has no definition of the model_type {model_type!r}. {hint}")
 
 
 def definition_name(config: dict[str, Any]) -> str:

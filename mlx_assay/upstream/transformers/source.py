@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.upstream.source_text import _config_class, package_folder
+from mlx_assay.upstream.source_text import package_folder, parsed_config_class
 
 _WRAPPERS = {"model", "vision_model", "language_model"}
 _SIMPLE_TYPES = {"int", "float", "bool", "str", "None", "list", "tuple", "dict"}
@@ -18,13 +18,13 @@ def core_name(name: str) -> str:
 
 
 def is_defined(model_type: object) -> bool:
-    return isinstance(model_type, str) and _config_class(model_type) is not None
+    return isinstance(model_type, str) and parsed_config_class(model_type) is not None
 
 
 @cache
 def field_types(model_type: str) -> dict[str, frozenset[str]]:
     """The types that a config class takes for each key, where it checks them and they are JSON's."""
-    config_class = _config_class(model_type)
+    config_class = parsed_config_class(model_type)
     if config_class is None or not any("strict" in ast.unparse(node) for node in config_class.decorator_list):
         return {}
     found = {}
@@ -45,7 +45,7 @@ def _alternatives(annotation: ast.expr) -> list[str]:
 @cache
 def config_code(model_type: str) -> str:
     """The methods of a family's config class."""
-    config_class = _config_class(model_type)
+    config_class = parsed_config_class(model_type)
     body = config_class.body if config_class else []
     return "\n".join(ast.unparse(node) for node in body if isinstance(node, ast.FunctionDef))
 
@@ -66,8 +66,9 @@ def _uses_conv1d(model_type: str) -> bool:
 def type_of_class(name: str) -> str | None:
     """The `model_type` of a model class such as `LlamaForCausalLM`."""
     text = (_models() / "auto/modeling_auto.py").read_text(encoding="utf-8")
-    found = re.search(rf'\("([\w-]+)", "{re.escape(name)}"\)', text)
-    return found[1] if found else None
+    found = re.findall(rf'\("([\w-]+)", "{re.escape(name)}"\)', text)
+    # Several types may share a class, which is named after one of them.
+    return max(found, key=lambda each: name.lower().startswith(re.sub("[_-]", "", each)), default=None)
 
 
 def _models() -> Path:

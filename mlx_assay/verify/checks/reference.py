@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from mlx_assay.checkpoint.lora.merge import AdaptedSource
+from mlx_assay.reference.definition import own_definition
 from mlx_assay.reference.second_opinion import Opinion
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.finding import Finding, failed, module_of
@@ -10,6 +11,12 @@ from mlx_assay.verify.finding import Finding, failed, module_of
 
 def check(context: Context) -> Iterator[Finding]:
     checkpoint = context.pair.source.checkpoint
+    if checkpoint.declared is not None and not own_definition(checkpoint):
+        cause = (
+            f"The source is treated as {checkpoint.config['model_type']} by --model-type, and has no code of "
+            "its own. So the reference is that family too, and cannot show that the choice is right."
+        )
+        yield Finding("warning", "model type", cause)
     while isinstance(source := checkpoint.source, AdaptedSource):
         from mlx_assay.reference.merges import merge_opinions
 

@@ -4,6 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from mlx_assay.convert.write.qat import is_grid_kept
 from mlx_assay.log import progress
 from mlx_assay.quantize.rtn import NotFinite
 from mlx_assay.verify.harness.pair import ModelPair
@@ -19,7 +20,7 @@ class Match(IntEnum):
 
     EXACT = 0
     ROUNDED = 1
-    """The very bytes that plain rounding to its width or dtype gives."""
+    """The very bytes that plain rounding to its width or dtype gives, or keeping a trained grid."""
     NUDGED = 2
     """Plain rounding but for its last bits, as another device or a second rounding gives."""
     RETUNED = 3
@@ -66,7 +67,7 @@ def _match(parameter: Parameter, original: Parameter, start: int, stop: int, is_
         plain = parameter.encode(rows)
     except NotFinite:
         return Match.CHANGED
-    if parameter.width and _same_bytes(parts, plain):
+    if parameter.width and (_same_bytes(parts, plain) or is_grid_kept(parts, rows, parameter.width)):
         return Match.ROUNDED
     got, wanted = parameter.decode(parts), original.decode([rows])
     if np.array_equal(got, wanted):

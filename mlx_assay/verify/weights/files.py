@@ -11,6 +11,7 @@ from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.formats.safetensors import read_header
 from mlx_assay.checkpoint.formats.shards import read_index
 from mlx_assay.checkpoint.reader import INDEX
+from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.errors import InputError
 from mlx_assay.verify.finding import Finding, failed, module_of
 from mlx_assay.verify.weights.recorded import tensor_hash
@@ -21,7 +22,9 @@ def check_files(folder: Checkpoint, runtime: str | None, *, is_ours: bool) -> It
     present = sorted(
         name
         for name in source.files
-        if name.endswith(".safetensors") and not name.rpartition("/")[2].startswith(".")
+        if name.endswith(".safetensors")
+        and not is_draft_file(name)
+        and not name.rpartition("/")[2].startswith(".")
     )
     listed: dict[str, str] = {}
     try:

@@ -49,6 +49,8 @@ def qwen(text_type, processor, vision, experts=None, **rope):
     }
 
 
+LINEAR_HEADS = {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
+LINEAR_HEADS |= {f"linear_{part}_head_dim": 32 for part in ("key", "value")}
 QWEN_TOWER = {"hidden_size": 64, "intermediate_size": 128, "out_hidden_size": 128}
 MAKERS = {
     "idefics3": idefics("Idefics3"),
@@ -81,6 +83,14 @@ MAKERS = {
         QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16},
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
         mrope_interleaved=True,
+    ),
+    "qwen3_5": qwen(
+        "qwen3_5_text",
+        "Qwen3VLProcessor",
+        QWEN_TOWER | {"num_position_embeddings": 16},
+        {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2} | LINEAR_HEADS,
+        mrope_interleaved=True,
+        partial_rotary_factor=1.0,
     ),
     "gemma3": {
         "config": {

@@ -1,0 +1,109 @@
+"""Multi-token prediction heads: stock mlx-vlm drafts with them, and `verify` holds them to PyTorch."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_vlm.generate.ar import generate_step
+from mlx_vlm.speculative.drafters import load_drafter
+from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
+from mlx_vlm.utils import load_model
+
+from mlx_assay.convert import convert
+from mlx_assay.publish import publish
+from mlx_assay.reference.cache import reference_cache
+from mlx_assay.verify import api, draft, verify
+from mlx_assay.verify.context import Context
+from mlx_assay.verify.harness.probes import ProbeOptions
+from tests import tiny
+from tests.inputs.checks import edited_tensors
+from tests.models import heads
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """A function from a family to its source and its folder at 8 bits."""
+    root = tmp_path_factory.mktemp("heads")
+
+    def make(family):
+        if not (root / family).exists():
+            convert(heads.save(root / family, family), root / f"{family}-mlx", bits=8)
+        return root / family, root / f"{family}-mlx"
+
+    return make
+
+
+def findings(folder):
+    with api.paired(api.open_folder(folder), None, None) as pair, reference_cache() as cache:
+        settings = api.checked_settings(None, None, None, None, False)
+        return list(draft.check(Context(pair, cache, ProbeOptions(), settings)))
+
+
+def greedy(model, **drafting):
+    steps = generate_step(
+        mx.array(tiny.IDS[:, :6]), model, None, None, max_tokens=6, temperature=0, **drafting
+    )
+    return [int(token) for token, _ in steps]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe_text", "nemotron_h", "glm_moe_dsa"])
+def test_mlx_vlm_drafts_with_it_and_it_is_pytorchs(converted, family):
+    _, folder = converted(family)
+    model, (drafter, kind) = load_model(folder), load_drafter(str(folder / "mtp"))
+    assert greedy(model, draft_model=drafter, draft_kind=kind) == greedy(model)
+    assert drafter.accept_lens
+    [finding] = findings(folder)
+    assert finding.status == "passed" and "PyTorch" in finding.cause and 0.9 < finding.figure <= 1
+
+
+def test_floats_are_those_that_mlx_vlm_splits_off(converted, tmp_path):
+    source, _ = converted("qwen3_5")
+    ours = mx.load(str(convert(source, tmp_path / "out").folder / "mtp/model.safetensors"))
+    _, theirs = detect_mtp_splitter(source).prepare(source)
+    assert ours.keys() == theirs.keys() and all(mx.array_equal(ours[name], theirs[name]) for name in ours)
+
+
+def spoil_norms(folder):
+    weights = {name: np.array(value) for name, value in mx.load(str(folder / "model.safetensors")).items()}
+    weights = {
+        name: mx.array(value - ("norm" in name) if value.ndim == 1 else value)
+        for name, value in weights.items()
+    }
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+
+
+def spoil_config(folder):
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    tiny.edit_json(folder / "config.json", text_config=text | {"rms_norm_eps": 0.1})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"), [(spoil_norms, "lacks the offset of 1"), (spoil_config, "config.json")]
+)
+def test_a_wrong_head_fails(converted, tmp_path, spoil, words):
+    folder = shutil.copytree(converted("qwen3_5")[1], tmp_path / "folder")
+    spoil(folder / "mtp")
+    [finding] = findings(folder)
+    assert finding.status == "failed" and words in finding.cause
+
+
+def test_it_is_verified_published_and_converted_again(converted, hub, tmp_path):
+    folder = shutil.copytree(converted("mellum")[1], tmp_path / "folder")
+    assert verify(folder).draft_agreement > 0.9
+    publish(folder, "me/drafting")
+    files = hub.repos["me/drafting"].files
+    assert files["mtp/model.safetensors"] == (folder / "mtp/model.safetensors").read_bytes()
+    assert b"--draft-model" in files["README.md"] and "mtp/config.json" in files
+    [finding] = findings(convert(folder, tmp_path / "again", bits=4).folder)
+    assert finding.status == "passed" and "in MLX" in finding.cause
+
+
+def test_a_head_that_cannot_be_used_is_left_out_with_the_reason(converted, tmp_path):
+    source = shutil.copytree(converted("mellum")[0], tmp_path / "source")
+    with edited_tensors(source) as tensors:
+        del tensors["mtp.fc.weight"]
+    for given, words in ((source, "fc.weight"), (converted("glm4_moe_lite")[0], "no code that runs it")):
+        made = convert(given, tmp_path / f"{given.name}-out")
+        assert any(words in note for note in made.notes) and not (made.folder / "mtp").exists()
