@@ -24,7 +24,10 @@ def kernel(name: str, *flags: str, libraries: tuple[str, ...] = ()) -> Extension
     )
 
 
-kernels = [kernel("quantize._affine", "-fno-math-errno", "-fno-trapping-math"), kernel("models._packed")]
+kernels = [
+    kernel(f"quantize.{name}", "-fno-math-errno", "-fno-trapping-math") for name in ("_affine", "_grids")
+]
+kernels.append(kernel("models._packed"))
 if sys.platform == "linux":
     kernels.append(kernel("upstream._cblas", libraries=("dl",)))
 

@@ -1,6 +1,7 @@
 """The compiled kernels, which an installation lacks if it was built with no C compiler.
 
-Without them, MLX's own operations round, expand and multiply weights, and on Linux MLX keeps its slow BLAS.
+Without them, MLX's own operations round, expand and multiply weights, PyTorch's search for calibration's
+grids, and on Linux MLX keeps its slow BLAS.
 """
 
 import importlib
@@ -16,7 +17,7 @@ import numpy as np
 
 from mlx_assay.log import logger, notice
 
-_MODULES = ("quantize._affine", "models._packed")
+_MODULES = ("quantize._affine", "quantize._grids", "models._packed")
 _BLAS = "upstream._cblas"
 # Weights are rounded in several threads, and only the first of them should give the notice.
 _first_use = threading.Lock()

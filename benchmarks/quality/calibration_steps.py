@@ -19,28 +19,28 @@ import torch
 from benchmarks.quality.scoring import Scorer, folder_weights
 from benchmarks.quality.size_against_loss import download_source
 from mlx_assay.convert import calibrated, convert
-from mlx_assay.quantize import calibrate, gptq
+from mlx_assay.quantize import asymmetric, gptq, grids
 from mlx_assay.quantize.calibration.text import token_windows
 from mlx_assay.quantize.hessian import INPUT_DAMPING
 
 WINDOWS = 16
 
 
-def full_range(_codes: object, weights: torch.Tensor, _metric: object, dtype: torch.dtype) -> gptq.Grids:
+def full_range(weights: torch.Tensor, shares: torch.Tensor, *_: object) -> tuple[torch.Tensor, ...]:
     low, high = weights.aminmax(dim=1, keepdim=True)
-    scales, biases = (part.to(dtype).float() for part in ((high - low) / 15, low))
-    return gptq.Grids(scales, biases, torch.zeros_like(scales))
+    scales, biases = (part.bfloat16().float() for part in ((high - low) / 15, low))
+    return grids._round_columns(grids._places(weights, scales, biases), shares, 15), scales, biases
 
 
 LEFT_OUT = {
     "nothing": nullcontext(),
     "feedback between columns": patch.object(
-        calibrate, "INPUT_DAMPING", INPUT_DAMPING._replace(sampling=1e4)
+        asymmetric, "INPUT_DAMPING", INPUT_DAMPING._replace(sampling=1e4)
     ),
-    "the search for each group's grid": patch.multiple(gptq, CLIPS=(0,), _fit=full_range),
+    "the search for each group's grid": patch.object(gptq, "round_group", full_range),
     "feedback between rows": patch.object(gptq, "ROW_BLOCKS", (1,)),
-    "the correction": patch.object(calibrate, "CORRECTION", 0),
-    "the residual stream's part in the correction": patch.object(calibrate, "find_writers", lambda *_: {}),
+    "the correction": patch.object(asymmetric, "CORRECTION", 0),
+    "the residual stream's part in the correction": patch.object(asymmetric, "find_writers", lambda *_: {}),
     "half of the text": patch.object(calibrated, "token_windows", lambda *given: token_windows(*given)[::2]),
 }
 

@@ -20,9 +20,11 @@ from mlx_assay.log import notice, progress
 from mlx_assay.models.mapping import Span, read_spans
 from mlx_assay.models.repairs import moves_in
 from mlx_assay.quantize.calibrate import quantize_model
+from mlx_assay.quantize.calibration.duration import expected_seconds, in_words
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
+from mlx_assay.quantize.effort import EFFORTS
 from mlx_assay.quantize.self_check import on_calibration_device
 from mlx_assay.reference.model import Reference, open_reference
 from mlx_assay.transforms.moves import Join
@@ -53,9 +55,15 @@ def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
 
 
 def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torch.device) -> None:
-    reference = source_model(job, device)
-    with estimated_progress(f"Calibrating on {sum(map(len, windows)):,} tokens ({device.type})") as advance:
-        quantize_model(reference, windows, targets(job), folder, advance)
+    reference, effort = source_model(job, device), EFFORTS[job.options.effort or "normal"]
+    windows = effort.sample(windows)
+    tokens, routed = sum(map(len, windows)), text_section(job.checkpoint.config).get("num_experts_per_tok")
+    seconds = expected_seconds(
+        targets(job), tokens, routed if isinstance(routed, int) else None, effort, device
+    )
+    notice(f"Calibration will take {in_words(seconds)} on this machine.")
+    with estimated_progress(f"Calibrating on {tokens:,} tokens ({device.type})") as advance:
+        quantize_model(reference, windows, targets(job), folder, advance, effort)
 
 
 def text_windows(job: Job) -> list[list[int]]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.errors import InputError
+from mlx_assay.quantize.calibration.matmuls import add_product
 from mlx_assay.quantize.calibration.target import slabs
 from mlx_assay.quantize.gptq import Cholesky
 
@@ -18,6 +19,8 @@ from mlx_assay.quantize.gptq import Cholesky
 _MAX_CHUNK = 1024
 # Each expert's sample is padded with this many tokens a dimension from all the experts.
 _PRIOR = 0.5
+# On a CPU, a symmetric product is taken in up to this many panels of at least this many rows.
+_PANELS, _PANEL_ROWS = 8, 128
 _TINY = 1e-30
 
 
@@ -32,7 +35,7 @@ class Damping(NamedTuple):
     """A multiple of the median entry. A channel that is quiet in this text may not be in another."""
 
 
-INPUT_DAMPING = Damping(1.0, 0.02, 0.1)
+INPUT_DAMPING = Damping(2.0, 0.02, 0.1)
 OUTPUT_DAMPING = Damping(4.0, 0.02, 0.1)
 TABLE_DAMPING = Damping(0.3, 0.002, 0.01)
 
@@ -42,6 +45,8 @@ class Hessian:
 
     Over a layer's inputs this is GPTQ's Hessian H. Over the gradients at its outputs it is the Fisher
     factor G, which is block-diagonal, with one block for each chunk of rows.
+
+    The matrices are symmetric, and only their upper triangles are kept up.
     """
 
     def __init__(self, sums: Tensor, counts: Tensor) -> None:
@@ -59,8 +64,13 @@ class Hessian:
 
     def add(self, expert: int, vectors: Tensor) -> None:
         """`[tokens, chunks · size]`, multiplied in their own dtype."""
-        for sums, chunk in zip(self.sums[expert], vectors.split(self.sums.shape[-1], 1), strict=True):
-            sums += chunk.T @ chunk
+        size = self.sums.shape[-1]
+        step = max(_PANEL_ROWS, -(-size // _PANELS)) if vectors.is_cpu else size
+        for sums, chunk in zip(self.sums[expert], vectors.split(size, 1), strict=True):
+            for start in range(0, size, step):
+                add_product(
+                    sums[start : start + step, start:], chunk[:, start : start + step], chunk[:, start:]
+                )
         self.counts[expert] += len(vectors)
 
     def cholesky(self, experts: slice, damping: Damping, group_size: int = 1) -> Cholesky:
@@ -71,8 +81,8 @@ class Hessian:
             if self._pooled is None:
                 self._pooled = self.sums.sum(0) / max(float(self.counts.sum()), 1)
             sums, counts = sums.add(self._pooled, alpha=_PRIOR * size), counts + _PRIOR * size
-        else:
-            sums = sums.clone()
+        sums = sums.triu()
+        sums += sums.triu(1).mT
         distrust = (damping.sampling * size / counts.clamp(min=1) + damping.own).to(sums.device)
         diagonal = sums.diagonal(dim1=-2, dim2=-1)
         typical = diagonal.median(-1, keepdim=True).values + 1e-6 * diagonal.mean(-1, keepdim=True)

@@ -14,7 +14,7 @@ from mlx_assay.devices.torch_operations import spot_checks
 from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
-from mlx_assay.quantize.fisher import HeadFisher, block_factors, embedding_factors
+from mlx_assay.quantize.fisher import HeadFisher, block_factors
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING, TABLE_DAMPING, Damping, Hessian
 from mlx_assay.quantize.width import AFFINE_GROUPS
 from mlx_assay.reference.model import Reference
@@ -47,7 +47,7 @@ def _measure(
 ) -> dict[str, Sensitivity]:
     device = reference.device
     replay = Replay(reference, windows, Workspace(folder, device), lambda share: advance(_FORWARD * share))
-    head = HeadFisher(replay)
+    head = HeadFisher(replay, len(replay.batches))
     results: dict[str, Sensitivity] = {}
 
     def add(name: str, weights: Tensor, costs: dict[str, tuple[Tensor, Tensor]]) -> None:
@@ -82,9 +82,7 @@ def _measure(
                     costs = {"rtn": (plain_rows, plain), "calibrated": (left_rows, left)}
                     add(name, present[name].read(experts, device), costs)
         advance((1 - _FORWARD) / len(replay.layers))
-    for target, columns, shares, _ in embedding_factors(
-        replay, head, in_layer(targets, None), head.gradients
-    ):
+    for target, columns, shares, _ in head.tables(in_layer(targets, None), head.gradients):
         plain, left = _costs(columns, slice(0, 1), TABLE_DAMPING)
         for some in slabs(*target.shape[1:]):
             costs = {"rtn": (shares[None, some], plain), "calibrated": (shares[None, some], left)}

@@ -15,8 +15,10 @@ from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
+from mlx_assay.models.family import block_number
 from mlx_assay.quantize import calibrate
 from mlx_assay.quantize.calibration.text import read_passages
+from mlx_assay.quantize.calibration.workspace import Workspace
 from mlx_assay.verify import verify
 from tests import tiny
 from tests.models.vision.made import save_phi3_v
@@ -39,12 +41,12 @@ def calibrated(llama, text, tmp_path_factory):
     return convert(llama, folder, bits=4, method="calibrated", calibration=text).folder
 
 
-def kl(source, folder):
+def kl(source, *folders):
     """On text that calibration did not see."""
     ids = [load_tokenizer(source).encode(PROSE[3000:3400])]
     p = torch.tensor(tiny.torch_logits(source, ids)).log_softmax(-1)
-    q = torch.tensor(tiny.stock_logits(folder, ids)).log_softmax(-1)
-    return float((p.exp() * (p - q)).sum(-1).mean())
+    others = (torch.tensor(tiny.stock_logits(folder, ids)).log_softmax(-1) for folder in folders)
+    return [float((p.exp() * (p - q)).sum(-1).mean()) for q in others]
 
 
 @pytest.mark.parametrize(
@@ -59,10 +61,16 @@ def kl(source, folder):
 def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, tmp_path, capsys):
     source = tiny.save_model(tmp_path / "source", model_type, **config)
     plain = convert(source, tmp_path / "plain", bits=3)
-    fitted = convert(source, tmp_path / "fitted", bits=3, method="calibrated", calibration=text)
-    assert "does not reach" not in capsys.readouterr().err
-    assert fitted.bytes == plain.bytes
-    assert kl(source, fitted.folder) < 0.4 * kl(source, plain.folder)
+    low, normal = (
+        convert(source, tmp_path / e, bits=3, effort=e, calibration=text) for e in ("low", "normal")
+    )
+    notices = capsys.readouterr().err
+    assert "does not reach" not in notices
+    assert re.search("will take .* on this machine.*Calibrating", notices, re.DOTALL)
+    assert low.bytes == normal.bytes == plain.bytes
+    losses = kl(source, plain.folder, low.folder, normal.folder)
+    assert losses[2] < 0.4 * losses[0]
+    assert losses[2] < losses[1] < 0.6 * losses[0]
 
 
 def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_path, monkeypatch):
@@ -86,6 +94,24 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_pa
             convert(llama, tmp_path / "resumed", **options)
     assert convert(llama, tmp_path / "resumed", **options).files == read_record(calibrated).files
     assert [layer for _, layer in started] == [1, 0, 0, 0, 1, 1]
+
+
+def test_a_stopped_low_run_goes_on_to_the_same_bytes(llama, text, tmp_path, monkeypatch):
+    options = {"bits": 4, "effort": "low", "calibration": text}
+    whole = convert(llama, tmp_path / "whole", **options)
+    kept, keep = [], Workspace.keep
+
+    def stop_once_in_second_block(work, target, slabs):
+        kept.append(block_number(target.name))
+        keep(work, target, slabs)
+        if kept[-1] == 1 and kept.count(1) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Workspace, "keep", stop_once_in_second_block)
+    with pytest.raises(KeyboardInterrupt):
+        convert(llama, tmp_path / "resumed", **options)
+    assert convert(llama, tmp_path / "resumed", **options).files == whole.files
+    assert (kept.count(0), kept.count(1)) == (7, 10)
 
 
 def test_rules_keep_their_floats_and_modes(mixtral, text, tmp_path):
@@ -116,15 +142,16 @@ def test_a_tokenizer_from_a_larger_model_is_refused(text, tmp_path):
 
 def test_a_vision_model_is_calibrated_on_its_text_side_and_verifies(text, tmp_path):
     save_phi3_v(tmp_path / "source")
-    losses = []
-    for flags in ((), ("--method", "calibrated", "--calibration", text)):
-        output = tmp_path / f"out{len(flags)}"
-        assert tiny.run("convert", tmp_path / "source", "-o", output, "--bits", 3, *flags).exit_code == 1
-        # Stock mlx-vlm is wrong on this family's images, so the folder is right and still does not pass.
-        report = json.loads((output / "parity.json").read_text())
-        assert (report["conversion"]["passed"], report["runtimes"]["mlx-vlm"]["status"]) == (True, "failed")
-        losses.append(report["quantization"]["kl"])
-    assert losses[1] < 0.4 * losses[0]
+    flags = ("--bits", 3, "--method", "calibrated", "--calibration", text)
+    assert tiny.run("convert", tmp_path / "source", "-o", tmp_path / "out", *flags).exit_code == 1
+    # Stock mlx-vlm is wrong on this family's images, so the folder is right and still does not pass.
+    report = json.loads((tmp_path / "out/parity.json").read_text())
+    assert (report["conversion"]["passed"], report["runtimes"]["mlx-vlm"]["status"]) == (True, "failed")
+    plain = convert(tmp_path / "source", tmp_path / "plain", bits=3).folder
+    before, after = (load_file(folder / "model.safetensors") for folder in (plain, tmp_path / "out"))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if name.rpartition(".")[0] + ".scales" in before}
+    assert not any("vision" in name for name in changed)
 
 
 @pytest.mark.parametrize("fault", ["swapped", "scaled"])
@@ -161,8 +188,8 @@ def test_a_budget_puts_the_bits_where_they_matter(uneven, text, tmp_path):
     plain = convert(uneven, tmp_path / "plain", bits=4)
     fitted = convert(uneven, tmp_path / "fitted", max_size=plain.bytes, calibration=text)
     assert 0.99 * plain.bytes <= fitted.bytes <= plain.bytes
-    loss = kl(uneven, fitted.folder)
-    assert loss < 0.4 * kl(uneven, plain.folder)
+    loss, uniform = kl(uneven, fitted.folder, plain.folder)
+    assert loss < 0.4 * uniform
     modules = json.loads((fitted.folder / "sensitivity.json").read_text())["modules"]
     assert 0.5 < sum(module["kl"] for module in modules.values()) / loss < 2
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.kernels import missing_kernels
+from mlx_assay.quantize import grids
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace, kept_tensors
 from mlx_assay.quantize.gptq import Cholesky, round_weights
@@ -55,6 +57,33 @@ def test_a_column_that_outweighs_its_group_gets_a_level():
     errors = round_weights(source, Cholesky.of(moments, 64), None, Width(4), torch.float16).values() - source
     assert errors[..., 70].std() < 0.02 * errors.std()
     assert errors.std() < 0.1
+
+
+@pytest.mark.skipif(bool(missing_kernels()), reason="there is no kernel to compare with")
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(Width(2, 32), torch.float32), (Width(4), torch.bfloat16), (Width(8, 128), torch.float16)],
+)
+def test_the_kernel_loses_what_pytorch_does_on_any_number_of_threads(width, dtype, monkeypatch):
+    source, inputs = weights(2, 150, 128), correlated(2, 128, 1) + torch.eye(128)
+    source[0, 0], source[0, 1, 5] = 0.25, 40
+
+    def rounded():
+        return round_weights(source, Cholesky.of(inputs, width.group_size), None, width, dtype)
+
+    def loss(result):
+        errors = result.values() - source
+        return float((errors @ inputs * errors).sum())
+
+    alone = rounded()
+    monkeypatch.setattr(grids, "_THREAD_WORK", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert all(map(torch.equal, alone, rounded()))
+    monkeypatch.setattr(grids, "load_kernel", lambda name: None)
+    fallback = rounded()
+    assert loss(alone) == pytest.approx(loss(fallback), rel=0.02)
+    assert (alone.codes == fallback.codes).float().mean() > 0.8
+    assert torch.equal(fallback.values()[0, 0], source[0, 0])
 
 
 def test_constant_groups_are_exact():

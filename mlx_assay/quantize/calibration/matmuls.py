@@ -76,6 +76,14 @@ def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.nn.functional.linear(inputs.to(weight.dtype), weight).float()
 
 
+def add_product(sums: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `leftᵀ right`, multiplied in their own dtype, to float32 sums."""
+    if left.dtype == sums.dtype:
+        sums.addmm_(left.T, right)
+    else:
+        sums += left.T @ right
+
+
 def exact_product(matmul: Matmul, inputs: Tensor) -> Tensor:
     return multiply(inputs, matmul.exact)
 

@@ -48,7 +48,7 @@ def in_layer(targets: Sequence[Target], layer: int | None) -> list[Target]:
 
 def slabs(count: int, size: int) -> list[slice]:
     """Split `count` things of `size` elements each into runs whose temporaries stay small."""
-    step = max(1, (1 << 23) // size)
+    step = max(1, (1 << 22) // size)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 

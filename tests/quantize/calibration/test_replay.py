@@ -8,7 +8,8 @@ import torch
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.calibrated import source_model, targets
 from mlx_assay.convert.options import Options
-from mlx_assay.quantize.calibration.replay import Replay, find_stages, find_writers
+from mlx_assay.quantize.calibration.replay import Replay
+from mlx_assay.quantize.calibration.structure import find_remainder, find_stages, find_writers
 from mlx_assay.quantize.calibration.target import in_layer
 from mlx_assay.quantize.calibration.workspace import Workspace
 from tests import tiny
@@ -21,7 +22,8 @@ def second_block(folder, model_type, **config):
     replay = Replay(reference, tiny.IDS.tolist(), Workspace(folder, reference.device), lambda _: None)
     present = in_layer(targets(job), 1)
     with torch.no_grad(), replay.intercepted(1, present) as interceptor:
-        yield replay, interceptor, present, find_stages(replay, 1, interceptor, replay.inputs(1)[0])
+        replay.run(1, 0, replay.inputs(1)[0])
+        yield replay, interceptor, present, find_stages(replay, 1, interceptor, {t.name: t for t in present})
 
 
 def short(name):
@@ -57,14 +59,21 @@ def test_transposed_fused_and_interleaved_weights_are_found(model_type, config, 
 )
 def test_stages_and_writers_to_the_residual_stream(model_type, config, expected, tmp_path):
     with second_block(tmp_path, model_type, **config) as (replay, interceptor, present, stages):
-        assert [sorted(short(name) for group in stage for name in group) for stage in stages] == [
+        assert [sorted(short(name) for group in stage.groups for name in group) for stage in stages] == [
             ["k_proj", "q_proj", "v_proj"],
             ["o_proj"],
             ["gate_proj", "up_proj"],
             ["down_proj"],
         ]
-        writers = find_writers(
-            replay, 1, interceptor, replay.inputs(1)[0], {target.name for target in present}
-        )
+        writers = find_writers(replay, 1, interceptor, {target.name for target in present})
         found = {short(matmul.group[0]): gain for matmul, gain in writers.items()}
         assert found == pytest.approx(expected, rel=1e-3)
+        assert (find_remainder(replay, 1, interceptor, writers) is None) == (not expected)
+
+
+def test_what_a_block_adds_besides_its_writers_is_their_biases(tmp_path):
+    with second_block(tmp_path, "gpt2") as (replay, interceptor, present, _):
+        writers = find_writers(replay, 1, interceptor, {target.name for target in present})
+        block = replay.reference.blocks[1]
+        biases = block.attn.c_proj.bias + block.mlp.c_proj.bias
+        assert torch.allclose(find_remainder(replay, 1, interceptor, writers), biases, atol=0.02)
