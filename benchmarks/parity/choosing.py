@@ -56,7 +56,8 @@ def advice(work: Path, models: list[str]) -> None:
             cli(["convert", model, *each.flags, "-o", str(better), "--no-verify"], standalone_mode=False)
             size = sum(file.stat().st_size for file in better.glob("*.safetensors"))
             print(
-                f"  {shlex.join(each.flags)}: {each.words}; run {kl_of(better):.3g}; size {size / each.bytes:.3f}",
+                f"  {shlex.join(each.flags)}: {each.words}; run {kl_of(better):.3g}; "
+                f"size {size / each.bytes:.3f}",
                 flush=True,
             )
 
@@ -110,9 +111,7 @@ def one_set(work: Path, models: list[str]) -> None:
             for bits in widths
         ]
     listed = " + ".join(f"{seconds:.0f}" for seconds in apart)
-    print(
-        f"the set {together:.0f} s; three commands {listed} s: {together / sum(apart):.2f}; same tensors {all(same)}"
-    )
+    print(f"set {together:.0f} s; apart {listed} s: {together / sum(apart):.2f}; same tensors {all(same)}")
 
 
 def main() -> None:

@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
-from copy import copy
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.locate import open_source
@@ -75,6 +76,29 @@ def verify(
         return verify_into(destination, Context(pair, cache, options, settings), CHECKS)
 
 
+@contextmanager
+def verifying_in_turn(trust_remote_code: bool) -> Iterator[Callable[..., Callable[[], Report]]]:
+    """Yield a function that queues a folder, with `checked_settings`' arguments, and returns its `verify`.
+
+    The stock runtime goes on to the next folder while the other checks still work on an earlier one.
+    """
+    queued: list[Context] = []
+
+    def queue(folder: Path, **gates: Any) -> Callable[[], Report]:
+        given = (as_path(gates.get("text")), as_path(gates.get("image")), gates.get("long", False))
+        options = ProbeOptions(*given, trust_remote_code=trust_remote_code)
+        pair = stack.enter_context(paired(open_folder(folder), None, None))
+        context = stack.enter_context(closing(Context(pair, cache, options, checked_settings(**gates))))
+        choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
+        with _quiet_transformers():
+            context.start_if_small(queued[-1] if queued else None)
+        queued.append(context)
+        return partial(verify_into, folder, context, CHECKS)
+
+    with reference_cache() as cache, ExitStack() as stack:
+        yield queue
+
+
 def measure_loss(
     folder: Path, *, text: str | Path | None, image: str | Path | None, trust_remote_code: bool
 ) -> float | None:
@@ -116,11 +140,11 @@ def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
         raise InputError("This model has no tokenizer, or writes no text. Leave out --behaviour.")
     if context.settings.behaviour and context.options.stream:
         raise InputError("--behaviour reads the source for each token. Leave out --stream.")
-    if runtime := context.pair.source.family.runtime:
+    if (runtime := context.pair.source.family.runtime) and not context.has_started:
         start_early(runtime, context.options.trust_remote_code)
     choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
     # The second is for the CPU, and holds nothing that a GPU computed.
-    contexts = [context, copy(context)]
+    contexts = [context, Context(context.pair, context.cache, context.options, context.settings)]
     report, _ = confirmed_on_cpu(
         lambda: _examine(contexts.pop(0), checks), itemgetter(1), lambda: context.cache.disown(FROM_GPU)
     )

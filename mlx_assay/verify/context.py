@@ -64,9 +64,16 @@ class Context:
     behaviour: dict[str, Skill] | None = None
     _stock: StockRun | None = None
 
+    @property
+    def has_started(self) -> bool:
+        return self._stock is not None
+
     def close(self) -> None:
         if self._stock:
             self._stock.close()
+        # A set keeps each folder's context to its end, and these hold logits.
+        for name in ("run", "stock"):
+            vars(self).pop(name, None)
 
     # These need no forward pass.
 
@@ -157,20 +164,26 @@ class Context:
     def reference(self) -> ReferenceResults:
         return run_reference(self.pair, self.probes, self.expected, self.options)
 
+    def start_if_small(self, after: "Context | None" = None) -> None:
+        """A small model's time goes mostly into imports and other checks, so its runtime starts at once.
+
+        With a larger one it waits for PyTorch, which takes the most memory and every core.
+        """
+        if self.pair.weight_count <= _SMALL_WEIGHTS:
+            self._start_stock(after)
+
+    def _start_stock(self, after: "Context | None" = None) -> None:
+        if not self._stock and (runtime := stock_runtime(self.pair)):
+            stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
+            stock.start(self.cache.draft(), after._stock if after else None)
+            self._stock = stock
+
     def _start(self) -> StockRun | None:
         """Set the stock runtime to work, and run the reference."""
-        # A small model's time goes mostly into imports, which the runtime need not wait for. With a larger
-        # one it waits, since PyTorch takes the most memory and every core.
-        is_early = self.pair.weight_count <= _SMALL_WEIGHTS
-        if runtime := stock_runtime(self.pair):
-            self._stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
-            self._stock.open()
-        if self._stock and is_early:
-            self._stock.start(self.cache.draft())
-        with half_the_threads() if self._stock and is_early and not uses_gpu() else nullcontext():
+        self.start_if_small()
+        with half_the_threads() if self._stock and not uses_gpu() else nullcontext():
             self.reference  # noqa: B018
-        if self._stock and not is_early:
-            self._stock.start(self.cache.draft())
+        self._start_stock()
         return self._stock
 
     def stock_loss(self) -> float | None:

@@ -3,7 +3,8 @@
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from mlx_assay.convert.sources import require_context
 from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import user_path, write_whole
 from mlx_assay.errors import InputError
-from mlx_assay.log import notice
+from mlx_assay.log import logger, notice
 
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
@@ -41,8 +42,8 @@ class MadeFolder:
     """The share of a merged adapter's update that survived rounding."""
     peft_error: float | None
     """The largest difference between a merge's float32 logits and PEFT's."""
-    report: "Report | None"
-    url: str | None
+    report: "Report | None" = None
+    url: str | None = None
 
 
 def make_folder(
@@ -67,7 +68,25 @@ def make_folder(
             raise InputError("Only a verified folder is uploaded. Leave out --no-verify or --upload-repo.")
         writable_repos(destination, [destination.repo])
 
-    folder, peft_error = user_path(output), None
+    if (
+        made := written_folder(source, user_path(output), spec, revision, stream)
+    ) is None or not spec.verifies:
+        return made
+    folder = made.conversion.folder
+    report = checked(folder, spec, on_report, lambda: _verify(folder, spec, stream))
+    url = None
+    if report.passed and destination:
+        from mlx_assay.publish import publish
+
+        url = publish(folder, **vars(destination)).url
+    return replace(made, report=report, url=url)
+
+
+def written_folder(
+    source: str | Path, folder: Path, spec: FolderSpec, revision: str | None, stream: bool
+) -> MadeFolder | None:
+    """The steps before `verify`."""
+    peft_error = None
     with prepared(source, revision, spec.options, stream=stream) as (files, ranks):
         require_context(files, spec.options)
         if ranks.size > 1 and spec.replaces:
@@ -92,20 +111,21 @@ def make_folder(
             _record_variant(job, spec, folder)
     if not ranks.leads:
         return None
+    return MadeFolder(Conversion.of(job, folder, record), job.plan.nbytes, job.update_kept, peft_error)
 
-    report = _verified(folder, spec, stream) if spec.verifies else None
-    url = None
-    if report:
-        on_report(report)
-    if report and report.passed:
-        if spec.kv is not None:
-            _profile_kv(folder, spec.kv, spec.options.trust_remote_code)
-        if destination:
-            from mlx_assay.publish import publish
 
-            url = publish(folder, **vars(destination)).url
-    conversion = Conversion.of(job, folder, record)
-    return MadeFolder(conversion, job.plan.nbytes, job.update_kept, peft_error, report, url)
+def checked(
+    folder: Path, spec: FolderSpec, on_report: Callable[["Report"], None], verify: Callable[[], "Report"]
+) -> "Report":
+    """The report that `verify` gives. A folder that passes gets its KV profile."""
+    try:
+        report = verify()
+    except InputError as error:
+        raise NotVerified(f"{folder} is written, and not verified. {error}") from error
+    on_report(report)
+    if report.passed and spec.kv is not None:
+        _profile_kv(folder, spec.kv, spec.options.trust_remote_code)
+    return report
 
 
 def _allow_search(
@@ -136,26 +156,32 @@ def writable_repos(destination: Destination, repos: Sequence[str]) -> list[str]:
     return list(repos) if destination.dry_run else check_access(*repos, pull_request=destination.pull_request)
 
 
-def _verified(folder: Path, spec: FolderSpec, stream: bool) -> "Report":
-    from mlx_assay.runtimes.process import start_early
+def _verify(folder: Path, spec: FolderSpec, stream: bool) -> "Report":
+    from mlx_assay.verify import verify
 
-    start_early("mlx-lm", spec.options.trust_remote_code)
-    from mlx_assay.verify import read_report, verify
+    return verify(folder, stream=stream, trust_remote_code=spec.options.trust_remote_code, **spec.gates)
+
+
+def verification(
+    folder: Path, spec: FolderSpec, stream: bool, queue: Callable[..., Callable[[], "Report"]]
+) -> Callable[[], "Report"]:
+    """For a folder of a set: what gives its report. One that is current is reused."""
+    from mlx_assay.verify import read_report
     from mlx_assay.verify.api import checked_settings
     from mlx_assay.verify.report.schema import FORMAT
 
-    if spec.variant is not None:
-        settings = checked_settings(**spec.gates)
-        with suppress(InputError):
-            report = read_report(folder)
-            is_current = report and report.format == FORMAT and report.settings == settings
-            if report and is_current and not report.changed_files(folder):
-                notice(f"The report of {folder} is up to date")
-                return report
+    with suppress(InputError):
+        report = read_report(folder)
+        is_current = report and report.format == FORMAT and report.settings == checked_settings(**spec.gates)
+        if report and is_current and not report.changed_files(folder):
+            notice(f"The report of {folder} is up to date")
+            return lambda: report
     try:
-        return verify(folder, stream=stream, trust_remote_code=spec.options.trust_remote_code, **spec.gates)
-    except InputError as error:
-        raise NotVerified(f"{folder} is written, and not verified. {error}") from error
+        if not stream:
+            return queue(folder, **spec.gates)
+    except Exception:
+        logger.debug("This comes again, with its explanation, when the folder is verified:", exc_info=True)
+    return partial(_verify, folder, spec, stream)
 
 
 def _profile_kv(folder: Path, budget: Mapping[str, Any], trust_remote_code: bool) -> None:

@@ -19,7 +19,7 @@ from mlx_assay.log import logger, notice
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
 
-from mlx_assay.workflow.folder import NotVerified, make_folder, writable_repos
+from mlx_assay.workflow.folder import NotVerified, checked, verification, writable_repos, written_folder
 from mlx_assay.workflow.spec import Destination, FolderSpec
 
 
@@ -91,16 +91,15 @@ def make_sets(
             )
         else:
             _add_source(opened, files)
-            _require_contexts(files, [variants[name] for name in chosen])
     repos = _repos(destination, list(opened), list(variants), chosen) if destination else {}
+    for files in opened.values():
+        _require_contexts(files, [variants[name] for name in chosen])
 
     made = []
     for model, files in opened.items():
         folders = {name: output / f"{model}-{name}" for name in variants}
         outcomes = [Outcome(files.id, name, folders[name]) for name in chosen]
-        for number, outcome in enumerate(outcomes, 1):
-            notice(f"Variant {number} of {len(outcomes)}: {outcome.folder.name}")
-            _make(outcome, files, replace(variants[outcome.variant], variant=outcome.variant), stream)
+        _make(outcomes, files, {name: replace(spec, variant=name) for name, spec in variants.items()}, stream)
         # The page and the cards cover the whole set, so they keep the variants that earlier runs made.
         unverified = {outcome.variant for outcome in outcomes if outcome.grade is None}
         present = [name for name in variants if name not in unverified and _is_from(folders[name], files)]
@@ -133,20 +132,27 @@ def _require_contexts(files: Source, specs: Sequence[FolderSpec]) -> None:
             logger.debug("This comes again when the variant is made:", exc_info=True)
 
 
-def _make(outcome: Outcome, files: Source, spec: FolderSpec, stream: bool) -> None:
-    with outcome.noting_problem():
-        made = make_folder(
-            files.id,
-            outcome.folder,
-            spec,
-            revision=files.revision,
-            stream=stream,
-            on_report=outcome.take_figures,
-        )
-        assert made
-        if made.report and not made.report.passed:
-            raise CheckFailed(made.report.verdict)
-        outcome.bytes, outcome.status = made.conversion.bytes, "passed" if made.report else "written"
+def _make(outcomes: Sequence[Outcome], files: Source, specs: Mapping[str, FolderSpec], stream: bool) -> None:
+    for number, outcome in enumerate(outcomes, 1):
+        notice(f"Variant {number} of {len(outcomes)}: {outcome.folder.name}")
+        with outcome.noting_problem():
+            made = written_folder(files.id, outcome.folder, specs[outcome.variant], files.revision, stream)
+            assert made
+            outcome.bytes, outcome.status = made.conversion.bytes, "written"
+    written = [(each, specs[each.variant]) for each in outcomes if each.status == "written"]
+    if not (unchecked := [(outcome, spec) for outcome, spec in written if spec.verifies]):
+        return
+    from mlx_assay.verify.api import verifying_in_turn
+
+    with verifying_in_turn(unchecked[0][1].options.trust_remote_code) as queue:
+        waiting = [verification(outcome.folder, spec, stream, queue) for outcome, spec in unchecked]
+        for (outcome, spec), verify in zip(unchecked, waiting, strict=True):
+            notice(f"Checking {outcome.folder.name}")
+            with outcome.noting_problem():
+                report = checked(outcome.folder, spec, outcome.take_figures, verify)
+                if not report.passed:
+                    raise CheckFailed(report.verdict)
+                outcome.status = "passed"
 
 
 def _publish(outcomes: Sequence[Outcome], destination: Destination, repos: Mapping[Path, str]) -> None:

@@ -34,7 +34,7 @@ def test_a_local_source_gives_its_licence_and_no_base_model(verified):
     card = card_of(verified)
     assert card.data.to_dict() == {
         "library_name": "mlx",
-        "tags": ["mlx"],
+        "tags": ["mlx", "8-bit", "conversational"],
         "license": "apache-2.0",
         "language": ["en", "no"],
         "pipeline_tag": "text-generation",
@@ -74,7 +74,11 @@ def test_the_users_card_is_kept_however_it_was_saved(folder):
     own = "---\nlicense: mit\ntags: chat\ndatasets: [mine]\n---\n# Mine\n\nAbout *it*.\n"
     (folder / "README.md").write_text(own)
     card = card_of(folder)
-    assert (card.data.license, card.data.tags, card.data.datasets) == ("mit", ["chat", "mlx"], ["mine"])
+    assert (card.data.license, card.data.tags, card.data.datasets) == (
+        "mit",
+        ["chat", "mlx", "8-bit", "conversational"],
+        ["mine"],
+    )
     assert card.text.strip().startswith("# Mine\n\nAbout *it*.\n\n<!-- mlx-assay:start -->")
     (folder / "README.md").write_bytes(b"\xef\xbb\xbf" + own.replace("\n", "\r\n").encode())
     assert card_of(folder).content == card.content

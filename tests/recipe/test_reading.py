@@ -49,7 +49,11 @@ def test_a_recipe_reads_the_same_however_it_was_saved_and_typed(tmp_path, saved)
     recipe = read(tmp_path, saved)
     small = recipe.variants["small"]
     assert (recipe.source, recipe.publish.repo) == ("acme/base", "ada/{model}-{variant}")
-    assert (small.options.max_bytes, small.method, small.rules) == (2 * 10**9, "calibrated", ("lm_head=8",))
+    assert (small.spec.options.max_bytes, small.method, small.rules) == (
+        2 * 10**9,
+        "calibrated",
+        ("lm_head=8",),
+    )
     assert small.gates.given() == {"max_kl": 0.5, "kv_bits": 8}
 
 
@@ -59,14 +63,14 @@ def test_a_recipe_reads_the_same_however_it_was_saved_and_typed(tmp_path, saved)
         ("method", "methd", r"\[variants.small\].*'methd'.*nearest valid one is method"),
         ("[gates]", "[gate]", "'gate'.*nearest valid one is gates"),
         ("max_kl", "bits", r"'bits'.*belongs under \[variants.NAME\]"),
-        ("method =", "max_kl = 1\nmethod =", r"'max_kl'.*belongs under \[gates\]"),
+        ("method =", "kv_bits = 4\nmethod =", r"'kv_bits'.*belongs under \[gates\]"),
         ("method =", 'Method = "rtn"\nmethod =', "method is given twice"),
         ('"2GB"', "2 gb", "not valid TOML.*max_size = 2 gb"),
         ('"2GB"', "“2GB”", "straight quotes"),
         ("format = 1", "format =\xa01", "NO-BREAK SPACE"),
         ('"2GB"', '"1,5 GB"', "not a size"),
         ('"calibrated"', '"gptq"', "variants.small: method cannot be gptq"),
-        ("method =", "bits = 4\nmethod =", "bits, bpw and max_size"),
+        ("method =", "bits = 4\nmethod =", "bits, bpw, max_size and fit"),
         ("method =", "bits = true\nmethod =", "bits cannot be true"),
         ("method =", 'calibration = "absent.txt"\nmethod =', "absent.txt, which is not a file"),
         ("kv_bits = 8", "kv_bits = 7", "7"),
@@ -94,7 +98,7 @@ def test_any_value_is_read_or_refused(tmp_path):
         except InputError as error:
             assert "variants.v" in str(error)
         else:
-            assert isinstance(recipe.variants["v"].options, Options)
+            assert isinstance(recipe.variants["v"].spec.options, Options)
 
 
 def test_paths_start_from_the_recipes_folder(tmp_path):

@@ -123,16 +123,14 @@ def test_an_unknown_departure_fails_though_quantization_loses_far_more(tmp_path,
 
 
 def test_a_crash_is_a_finding_and_a_killed_worker_an_error_that_keeps_the_report(folder, monkeypatch):
-    start = StockRun.start
+    run = StockRun._run
 
     def ending_with(number):
-        def end(run, spool):
-            assert run._worker._connection.poll(60)
-            run._worker._is_ready = True
-            start(run, spool)
-            run._worker.process.send_signal(number)
+        def end(stock, worker, spool):
+            worker.process.send_signal(number)
+            run(stock, worker, spool)
 
-        monkeypatch.setattr(StockRun, "start", end)
+        monkeypatch.setattr(StockRun, "_run", end)
 
     ending_with(signal.SIGSEGV)
     report = verify(folder, max_kl=0.2)

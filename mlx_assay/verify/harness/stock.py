@@ -46,7 +46,7 @@ def sample_text() -> str:
 
 @dataclass
 class StockRun:
-    """`open`, `start` and `finish` are apart so that the runtime works while the other checks do."""
+    """`start` and `finish` are apart so that the runtime works while the other checks do."""
 
     runtime: str
     pair: ModelPair
@@ -66,6 +66,8 @@ class StockRun:
     own_image: Probe | None = None
     """The image as the runtime's processor prepares it, if its tokens are the source's."""
     _worker: Worker | None = None
+    _request: Open | None = None
+    _is_closed: bool = False
     _folder: Path = Path()
     _view: tempfile.TemporaryDirectory[str] | None = None
     _running: Future[None] | None = None
@@ -84,7 +86,7 @@ class StockRun:
     def image(self) -> Probe | None:
         return next((probe for probe in self.probes.exact if probe.kind == "image"), None)
 
-    def open(self) -> None:
+    def _opening(self) -> Open:
         if self.runtime == "mlx-vlm" and not is_installed():
             raise InputError("mlx-vlm runs this folder. Run `pip install '.[vision]'` in mlx-assay's folder.")
         picture, source = None, self.pair.folder.source
@@ -96,8 +98,7 @@ class StockRun:
         paths = {name: source.path(name) for name in source.files if is_model_file(name)}
         text = sample_text() if self.pair.source.checkpoint.has_tokenizer else None
         device = mx.default_device().type.name
-        self._worker = take_worker(self.runtime, self.options.trust_remote_code)
-        self._worker.send(Open(self._as_downloaded(paths), device, text, picture, QUESTION))
+        return Open(self._as_downloaded(paths), device, text, picture, QUESTION)
 
     def _as_downloaded(self, paths: dict[str, Path]) -> Path:
         """The folder without macOS's `._` files. No download has them, and transformers reads them."""
@@ -111,22 +112,43 @@ class StockRun:
         self._folder = folder
         return folder
 
-    def start(self, spool: Arrays) -> None:
-        """The windows' logits wait in `spool`, so the runtime never waits for the reference."""
-        pool = ThreadPoolExecutor(1)
-        self._running = pool.submit(self._run, spool)
+    def start(self, spool: Arrays, after: "StockRun | None" = None) -> None:
+        """The windows' logits wait in `spool`, so the runtime never waits for the reference.
+
+        It begins once `after` is done, and takes over that run's process.
+        """
+        self._request, pool = self._opening(), ThreadPoolExecutor(1)
+        self._running = pool.submit(self._run_after, after, spool)
         self._running.add_done_callback(lambda _: self._answered.put(None))
         pool.shutdown(wait=False)
 
-    def _run(self, spool: Arrays) -> None:
-        assert self._worker
-        self.opened = opened = self._worker.receive()
+    def _run_after(self, after: "StockRun | None", spool: Arrays) -> None:
+        if after and after._running:
+            wait([after._running])
+        if not self._is_closed:
+            with self._folder_open() as worker:
+                self._run(worker, spool)
+
+    @contextmanager
+    def _folder_open(self) -> Iterator[Worker]:
+        worker = self._worker = take_worker(self.runtime, self.options.trust_remote_code)
+        try:
+            worker.send(self._request)
+            self.opened = worker.receive()
+            yield worker
+        finally:
+            self._worker = None
+            worker.give_back()
+
+    def _run(self, worker: Worker, spool: Arrays) -> None:
+        opened = self.opened
+        assert opened
         if (image := self.image) and opened.image_inputs and _same_tokens(image.inputs, opened.image_inputs):
             self.own_image = Probe("image", opened.image_inputs, image.keep)
         narrow = [self.probes.first, *self._scored()]
         wide = [*self.compared, *([self.own_image] if self.own_image else [])]
-        self._worker.send([self._sweep(narrow), self._sweep(wide)._replace(cast=_TO_FLOAT32)])
-        for sweep, prompt, logits in self._answers():
+        worker.send([self._sweep(narrow), self._sweep(wide)._replace(cast=_TO_FLOAT32)])
+        for sweep, prompt, logits in self._answers(worker):
             if sweep:
                 self.wide[wide[prompt]] = logits
             elif prompt == 0:
@@ -138,33 +160,27 @@ class StockRun:
     def finish(self, reference: ReferenceResults) -> None:
         assert self._running
         with self._noting_problem(), progress(f"Running {self.runtime}", len(self._scored())) as advance:
-            try:
-                for probe, spool, name in iter(self._answered.get, None):
-                    self._score(probe, spool[name], reference, self.scores)
-                    advance(1)
-            except RuntimeRaised:
-                wait([self._running])
-                raise
+            for probe, spool, name in iter(self._answered.get, None):
+                self._score(probe, spool[name], reference, self.scores)
+                advance(1)
             self._running.result()
 
     def trial(self, old: str, new: str, reference: ReferenceResults, *, from_source: bool) -> list[Scores]:
         """The scores that the folder would get with the dtype `new` in place of `old`."""
-        assert self._worker
         probes, scores = self._scored(), dict[Probe, Scores]()
-        self._worker.send([self._sweep(probes)._replace(cast=((old,), new), asks_for_weights=from_source)])
-        with progress(f"Trying {new}", len(probes)) as advance:
-            for _, prompt, logits in self._answers():
+        with self._folder_open() as worker, progress(f"Trying {new}", len(probes)) as advance:
+            worker.send([self._sweep(probes)._replace(cast=((old,), new), asks_for_weights=from_source)])
+            for _, prompt, logits in self._answers(worker):
                 self._score(probes[prompt], logits, reference, scores)
                 advance(1)
         return list(scores.values())
 
     def close(self) -> None:
-        if self._worker and self._running and wait([self._running], CLOSING_SECONDS).not_done:
-            self._worker.process.kill()
-            wait([self._running])
-        worker, self._worker = self._worker, None
-        if worker:
-            worker.give_back()
+        self._is_closed = True
+        while self._running and wait([self._running], CLOSING_SECONDS).not_done:
+            if (worker := self._worker) is None:
+                break
+            worker.process.kill()
         if self._view:
             self._view.cleanup()
 
@@ -183,12 +199,11 @@ class StockRun:
             raise RuntimeRaised(f"its logits have the shape {logits.shape}, and the source's {wanted.shape}")
         scores[probe] = score(probe, wanted, logits, self.decode)
 
-    def _answers(self) -> Iterator[Logits]:
-        assert self._worker
-        while (message := self._worker.receive()) != DONE:
+    def _answers(self, worker: Worker) -> Iterator[Logits]:
+        while (message := worker.receive()) != DONE:
             if isinstance(message, WeightWanted):
                 original = self.pair.original(message.name)
-                self._worker.send(original and original.floats())
+                worker.send(original and original.floats())
             else:
                 yield message._replace(values=message.values.astype(np.float32, copy=False))
 
