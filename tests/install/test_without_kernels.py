@@ -29,7 +29,7 @@ def lose_kernels(monkeypatch):
         kernels._tell_of_missing.cache_clear()
 
     def lose():
-        for name in ("quantize._affine", "models._packed"):
+        for name in ("quantize._affine", "quantize._grids", "models._packed"):
             monkeypatch.setitem(sys.modules, f"mlx_assay.{name}", None)
         forget()
 
