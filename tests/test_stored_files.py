@@ -90,7 +90,7 @@ def test_a_stored_recipe_gives_its_options(tmp_path):
     (text := tmp_path / "text.txt").touch()
     recipe = (FOLDER / "recipe.toml").read_text().replace("/models/text.txt", str(text))
     (tmp_path / "recipe.toml").write_text(recipe)
-    options = read_recipe(tmp_path, source="you/tiny").variants["6bpw"].options
+    options = read_recipe(tmp_path, source="you/tiny").variants["6bpw"].spec.options
     assert options == Options(bpw=6, calibration=text)
 
 
