@@ -30,7 +30,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --quiet
 
 demo: $(INSTALLED)
-	$(BIN)/mlx-assay convert HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 -o out
+	$(BIN)/mlx-assay convert HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --effort low -o out
 	$(BIN)/mlx-assay generate out --prompt "Why is the sky blue?" --max-tokens 40
 
 # Each rewrites its tables and plots in docs/. The inputs take about 60 GB in WORK.

@@ -65,11 +65,11 @@ def write_in_place(job: Job, folder: Path, *, replaces: bool, streamed: bool) ->
 
 def _finish_swap(folder: Path, new: Path, old: Path) -> None:
     """Put `new` in place, and move the user's own files over from `old`. Safe to repeat after a kill."""
+    if not old.is_dir():
+        return
     from mlx_assay.quantize.kv.setting import PLOT, PROFILE
     from mlx_assay.verify.report.schema import PAGE, REPORT
 
-    if not old.is_dir():
-        return
     if not folder.exists():
         rename_durably(new, folder)
     if record := read_record(old):
