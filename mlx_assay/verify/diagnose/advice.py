@@ -20,8 +20,8 @@ from mlx_assay.verify.weights.audit import is_calibrated
 
 _GOOD = GRADES["good"]
 _SEARCH_TOKENS, _TRIAL_TOKENS = 160, 384
-# What `--effort low` leaves of plain rounding's KL. docs/reports.md has the models that this comes from.
-_LEFT_BY_CALIBRATION = 0.3
+# What `--effort low` leaves of plain rounding's KL. docs/choosing.md has the models that this comes from.
+_LEFT_BY_CALIBRATION = 0.28
 # A prediction is rough, so it aims below the grade's edge, and below half of the folder's KL.
 _MARGIN = 0.85
 # A command with one rule more must save this share of the bytes.
@@ -56,6 +56,7 @@ class _Adviser:
         self.recorded = recorded if isinstance(recorded, dict) else {}
         self.is_calibrated = self.recorded.get("method") == "calibrated"
         self.needs_float32 = not added < min(_GOOD / 2, self.kl / 4)
+        self.correction = 1.0
         self.floor = 0 if self.needs_float32 else added
 
         read = context.read
@@ -105,7 +106,9 @@ class _Adviser:
             if mix := self._smallest(self._steady(mixes), (most - self.floor) / left):
                 effort = self.recorded.get("effort") if self.is_calibrated else "low"
                 options = replace(self._options(mix), method="calibrated", effort=effort)
-                found.append(self._advice(options, self._plan(options), left * mix.kl, is_estimate=True))
+                found.append(
+                    self._advice(options, self._plan(options), left * self._corrected(mix), is_estimate=True)
+                )
         unique = {tuple(each.flags): each for each in found if each.kl < self.kl}
         return sorted(unique.values(), key=lambda each: (each.kl > min(_GOOD, self.kl / 2), each.bytes))
 
@@ -119,10 +122,16 @@ class _Adviser:
                 return []
             kl = self.trial.kl(rounding(self.context, widths, FLOAT_DTYPES[plan.config["dtype"]]))
             advice = self._advice(options, plan, kl * self._scale(self.trial), is_estimate=False)
+            self.correction = (advice.kl - self.floor) / mix.kl if mix.kl and math.isfinite(kl) else 1
             if advice.kl <= _MARGIN * self.kl / 2 or mix is mixes[-1]:
                 break
             most = self.floor + _MARGIN * mix.kl * (most - self.floor) / (advice.kl - self.floor)
         return [advice] if math.isfinite(advice.kl) else []
+
+    def _corrected(self, mix: Mix) -> float:
+        """What is left once a large cause is gone was found on few tokens. The trial knows better."""
+        known = mix.kl / (sum(cause.kl for cause in self.causes) or 1)
+        return mix.kl * self.correction ** (1 - min(known, 1))
 
     def _mixes(self) -> list[Mix]:
         """Rounding's KL goes with the square of the grid's step. No cause gets fewer bits than it has."""
