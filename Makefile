@@ -9,6 +9,8 @@ FOUND = $(shell for p in $(PYTHONS); do $$p -c '$(SUITS)' 2>/dev/null && echo $$
 NO_PYTHON := This needs Python 3.11 to 3.14 with venv, built for arm64 on a Mac. Tried: $(PYTHONS). Get one with \
 	`brew install python@3.13`, `uv python install 3.13` or `apt install python3-venv`, or name one with PYTHON=PATH
 
+unexport PYTHONDONTWRITEBYTECODE
+
 WORK ?= build/bench
 
 .PHONY: test lint demo bench bench-quality
@@ -17,7 +19,8 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find mlx_assay -na
 	@$(BIN)/python -c 'import pip; $(SUITS)' 2>/dev/null || $(or $(FOUND),$(error $(NO_PYTHON))) -m venv --clear .venv
 	@# An old kernel would be loaded in place of a new one, or hide a build that failed.
 	find mlx_assay -name '*.so' -delete
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,vision,bench]'
+	@# Python compiles the few modules that are imported. Compiling all would take longer than the rest.
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,vision,bench]'
 	touch $@
 
 lint: $(INSTALLED)
