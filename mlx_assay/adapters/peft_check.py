@@ -62,7 +62,8 @@ def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code
     ids = torch.tensor([load_tokenizer(merged.folder(), trust_remote_code=trust_remote_code).encode(_PROBE)])
     # Whole tensors are put in place first, since each block is read from the checkpoint as it runs.
     unmerged = open_reference(
-        with_adapter(base, replace(adapter, updates={}), _FLOAT32), trust_remote_code=trust_remote_code
+        with_adapter(base, replace(adapter, updates={}, token_rows={}), _FLOAT32),
+        trust_remote_code=trust_remote_code,
     )
     with tempfile.TemporaryDirectory(prefix="mlx-assay-adapter-") as scratch:
         try:

@@ -58,6 +58,8 @@ class Fixes:
 
     embed_images: Callable[..., mx.array] | None = None
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
+    mend_features: Callable[..., None] = lambda *_: None
+    """Changes in place what mlx-vlm makes of a prompt with images: `(model, config, ids, features)`."""
     without_images: str | None = None
     """For a vision model whose decoder has no class of its own, the text family that computes the same."""
     splits: bool = False

@@ -1,5 +1,6 @@
 """Merge an adapter a second time, from its files, with the code of the library that saved it."""
 
+import re
 import tempfile
 import warnings
 from collections import defaultdict
@@ -66,7 +67,7 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
     from peft.utils import ModulesToSaveWrapper
 
     # The model must have the shapes that it had in training, with any added tokens.
-    resized = with_adapter(base, replace(adapter, updates={}), np.dtype("float32"))
+    resized = with_adapter(base, replace(adapter, updates={}, token_rows={}), np.dtype("float32"))
     theirs, ours = (
         open_reference(checkpoint, trust_remote_code=trusted, device=_CPU) for checkpoint in (resized, merged)
     )
@@ -86,7 +87,7 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
         if isinstance(module, ModulesToSaveWrapper):
             whole |= dict(module.modules_to_save["default"].named_parameters(path))
         elif isinstance(module, BaseTunerLayer):
-            layers.append((f"{path.replace('.base_layer', '')}.", module))
+            layers.append((re.sub(r"\.(base_layer|token_adapter)", "", path) + ".", module))
 
     for names, other_names in zip(theirs.each_part(), ours.each_part(), strict=True):
         assert names == other_names, "a merge changes no name"

@@ -14,9 +14,12 @@ from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from tests import tiny
 from tests.inputs.checks import edited_tensors
+from tests.models import heads
+from tests.models.vision import others
 
 MAKERS = np.load(Path(__file__).with_name("data") / "makers.npz")
 DOWN = "model.layers.0.mlp.down_proj"
+BITSANDBYTES = ("bnb-nf4-double", "bnb-fp4", "bnb-int8")
 NARROW = {"hidden_size": 32, "intermediate_size": 128}
 VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 32, 1000, 2**20, 2**31 - 1, 2**31, 2**63, 10**30),
@@ -47,7 +50,7 @@ def save_seeds(root):
     tiny.save_model(root / "sharded", shard_size="80KB", **NARROW)
     for family in ("qwen2", "phi3", "mixtral", "phimoe"):
         tiny.save_model(root / family, family, tie_word_embeddings=family == "qwen2", **NARROW)
-    for name in ("gptq-4", "gptq-4-act-order", "awq-4", "w4a16_asym", "fp8_block", "nvfp4a16"):
+    for name in ("gptq-4", "gptq-4-act-order", "awq-4", "w4a16_asym", "fp8_block", "nvfp4a16", *BITSANDBYTES):
         put_sample(shutil.copytree(root / "qwen2", root / name), name)
     for name, is_zip in (("zip", True), ("legacy", False)):
         weights = shutil.copytree(root / "qwen2", root / name) / "model.safetensors"
@@ -55,6 +58,19 @@ def save_seeds(root):
         torch.save(state, weights.with_name("pytorch_model.bin"), _use_new_zipfile_serialization=is_zip)
         weights.unlink()
     convert(root / "mixtral", root / "mlx", bits=4, group_size=32)
+    tiny.edit_json(
+        shutil.copytree(root / "gptq-4", root / "undeclared") / "config.json", drop=["quantization_config"]
+    )
+    with edited_tensors(shutil.copytree(root / "qwen2", root / "wrapped")) as tensors:
+        # On a grid too.
+        tensors |= {
+            f"module.policy.{name}": (20 * tensors.pop(name)).round().clamp(-7, 7) / 20
+            for name in list(tensors)
+        }
+    heads.save(root / "drafting", "mellum")
+    with edited_tensors(others.save(root / "stripped", "llava")) as tensors:
+        for name in [name for name in tensors if "vision" in name]:
+            del tensors[name]
     return sorted(root.iterdir())
 
 
@@ -100,6 +116,11 @@ def _mutated(name, content, random):
             content, random.choice([(0, 4000), (len(content) - 2500, len(content))]), random
         )
     end = 8 + int.from_bytes(content[:8], "little") if name.endswith(".safetensors") else len(content)
+    # bitsandbytes keeps JSON of its own among the tensors' bytes.
+    if (state := content.find(b'{"quant_type"', end)) > 0 and random.random() < 0.3:
+        old = content[state : content.index(b"}", state) + 1]
+        new = json.dumps(json.loads(_mutated_json(old, random)), separators=(",", ":")).encode()
+        return content.replace(old, new.ljust(len(old))[: len(old)])
     if random.random() < 0.15:
         return _mutated_bytes(content, (0, end), random)
     if name.endswith(".json"):

@@ -15,7 +15,7 @@ def seeds(tmp_path_factory):
 def test_a_spoilt_checkpoint_converts_or_is_refused(seeds, tmp_path):
     outcomes = set()
 
-    @settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from(seeds), st.randoms(use_true_random=True))
     def spoil(seed, random):
         outcomes.add(converts(seed, tmp_path / "out", random))

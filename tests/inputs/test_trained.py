@@ -260,9 +260,9 @@ def test_any_other_is_refused_by_key(copy, tmp_path, family, changes):
 
 
 def test_a_rule_that_only_transformers_knows_is_met_before_writing(source, tmp_path):
-    tiny.edit_json(source / "config.json", problem_type="chat")
+    tiny.edit_json(source / "config.json", layer_types=["full_attention", "fast"])
     result = tiny.run("convert", source, "-o", tmp_path / "out")
-    assert result.exit_code == 2 and "problem_type" in result.stderr and not (tmp_path / "out").exists()
+    assert result.exit_code == 2 and "layer_types" in result.stderr and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mixtral"])

@@ -92,8 +92,8 @@ def test_a_wrong_head_fails(converted, tmp_path, spoil, words):
 def test_it_is_verified_published_and_converted_again(converted, hub, tmp_path):
     folder = shutil.copytree(converted("mellum")[1], tmp_path / "folder")
     assert verify(folder).draft_agreement > 0.9
-    publish(folder, "me/drafting")
-    files = hub.repos["me/drafting"].files
+    publish(folder, "ada/drafting")
+    files = hub.repos["ada/drafting"].files
     assert files["mtp/model.safetensors"] == (folder / "mtp/model.safetensors").read_bytes()
     assert b"--draft-model" in files["README.md"] and "mtp/config.json" in files
     [finding] = findings(convert(folder, tmp_path / "again", bits=4).folder)

@@ -155,7 +155,11 @@ def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -
 def _token_rows(config: Config, module: str, values: LazyTensor) -> TokenRows:
     tokens = config.get("trainable_token_indices")
     if isinstance(tokens, dict):
-        tokens = next((listed for key, listed in tokens.items() if module.endswith(key)), None)
+        # A tied head has its embedding's tokens, and is not listed.
+        tokens = next(
+            (listed for key, listed in tokens.items() if module.endswith(key)),
+            next(iter(tokens.values()), None),
+        )
     is_listed = isinstance(tokens, list) and tokens and all(type(i) is int and i >= 0 for i in tokens)
     if not (tokens and is_listed and values.shape[:-1] == (len(tokens),)):
         raise _damaged(module)

@@ -63,7 +63,11 @@ def encode(piece: Piece, weights: Mapping[str, LazyTensor]) -> list[np.ndarray]:
             if tensor.width:
                 rounding = quantize_on_grid if tensor.keeps_grid else quantize
                 return rounding(values.reshape(-1, tensor.shape[-1]), tensor.width)
-            if weight.is_float:
+            # Gemma 4 clips by bounds that are infinite until they are trained.
+            is_open_bound = (
+                not tensor.shape and tensor.name.endswith(("_min", "_max")) and np.isinf(source).all()
+            )
+            if weight.is_float and not is_open_bound:
                 check_finite(values)
         except NotFinite as error:
             raise _refusal(tensor, source) from error

@@ -26,7 +26,7 @@ def build_model(config: Config) -> nn.Module:
     definition, settings, parts = open_definition(config)
     text: Config = config.get("text_config") or config.get("llm_config") or {}
     tied = any(section.get("tie_word_embeddings") for section in (config, text))
-    embed_images = fixes_for(config["model_type"]).embed_images
+    fixes = fixes_for(config["model_type"])
 
     class Model(definition.Model):  # type: ignore[name-defined]
         def __call__(self, inputs: mx.array, cache: list[Any] | None = None, **seen: Any) -> mx.array:
@@ -35,9 +35,12 @@ def build_model(config: Config) -> nn.Module:
             return prompt_logits(self, language, inputs, cache, seen)
 
         def get_input_embeddings(self, ids: mx.array, pixels: mx.array | None = None, **seen: Any) -> Any:
-            if embed_images and pixels is not None:
-                return InputEmbeddingsFeatures(embed_images(self, config, ids, pixels, **seen))
-            return super().get_input_embeddings(ids, pixels, **seen)
+            if fixes.embed_images and pixels is not None:
+                return InputEmbeddingsFeatures(fixes.embed_images(self, config, ids, pixels, **seen))
+            features = super().get_input_embeddings(ids, pixels, **seen)
+            if pixels is not None:
+                fixes.mend_features(self, config, ids, features)
+            return features
 
         def make_cache(self) -> list[Any]:
             language = definition.Model(settings) if self.language_model is self else self.language_model

@@ -68,7 +68,11 @@ def _by_transformers(stock: Any, checkpoint: Checkpoint, text: str, images: list
                 return_dict=True,
                 return_tensors="pt",
             )
-    return {name: np.asarray(value) for name, value in inputs.items()}
+    # Llama 4's gives bfloat16, which NumPy lacks.
+    return {
+        name: np.asarray(value.float() if "bfloat16" in str(getattr(value, "dtype", "")) else value)
+        for name, value in inputs.items()
+    }
 
 
 def _by_mlx_vlm(checkpoint: Checkpoint, text: str, images: list[Image.Image]) -> Any:

@@ -5,6 +5,8 @@ return only tokens. So this calls the splitter's steps, and a drafter's private 
 """
 
 import copy
+import inspect
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +67,12 @@ def pair_with_target(drafter: nn.Module, kind: str, folder: Path) -> None:
     target = utils.load_model(folder, lazy=True)
     drafters.validate_drafter_compatibility(target, drafter, kind)
     drafter.reset(target)
+    # Drafting asks a model for its states with this argument, which some of its definitions swallow.
+    modules = (sys.modules[kind.__module__] for kind in type(target.language_model).__mro__)
+    if not any(
+        "return_hidden" in inspect.getsource(each) for each in modules if each.__name__.startswith("mlx_vlm.")
+    ):
+        raise NotImplementedError("its definition of the model does not hand its states to a drafter")
 
 
 def drafted_states(drafter: nn.Module, embeddings: mx.array, hidden: mx.array) -> mx.array:

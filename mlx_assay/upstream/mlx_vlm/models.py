@@ -46,6 +46,22 @@ def sanitized(weights: dict[str, mx.array], *owners: Any) -> dict[str, mx.array]
     return weights
 
 
+def keep_full_layers_causal(decoder: nn.Module) -> None:
+    """Replace `_make_masks` of Gemma 4's decoder, which lets images see ahead in the full layers too."""
+    stock = type(decoder)._make_masks
+
+    def make_masks(hidden: mx.array, cache: list[Any], token_types: mx.array | None = None) -> list[Any]:
+        masks = zip(
+            decoder.layers,
+            stock(decoder, hidden, cache),
+            stock(decoder, hidden, cache, token_types),
+            strict=True,
+        )
+        return [causal if layer.layer_type == "full_attention" else ahead for layer, causal, ahead in masks]
+
+    vars(decoder)["_make_masks"] = make_masks
+
+
 def prompt_logits(
     model: nn.Module,
     language: Callable[..., Any],

@@ -5,6 +5,7 @@ private method that it calls or replaces.
 """
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import transformers
@@ -32,7 +33,10 @@ def use_stored_frequencies(rotary: Any) -> None:
 
 
 def still_image_processor(stock: Any, folder: Any) -> Any:
-    """A processor with no video part, which needs torchvision. This overrides the check of its parts."""
+    """Without torchvision, a processor with no video part. That overrides the check of its parts."""
+    if transformers.utils.is_torchvision_available():
+        with suppress(OSError, ValueError):  # Many releases have no settings for video.
+            return stock.from_pretrained(folder, trust_remote_code=False)
 
     def check_argument(self: Any, name: str, argument: Any) -> None:
         if name != "video_processor":
