@@ -64,6 +64,8 @@ def in_mlx_layout(
     """mlx-lm has one rank and one scale, so smaller ranks are padded with zeros and scales are folded in."""
     shapes = _weight_shapes(model)
     places = Places(shapes)
+    if adapter.token_rows:
+        raise InputError(f"The adapter has trainable tokens, which an mlx-lm adapter cannot. {MERGE_INSTEAD}")
     if adapter.replacements:
         name = next(iter(adapter.replacements))
         raise InputError(
