@@ -72,6 +72,8 @@ def is_new(page):
 
 def upgraded(arguments):
     """A released command, after the upgrade steps of CHANGELOG.md."""
+    if arguments[:2] == ["kv", "profile"]:
+        return ["512" if argument == "256" else argument for argument in arguments]
     converts_phi_vision = arguments[:2] == ["convert", "microsoft/Phi-3.5-vision-instruct"]
     return [*arguments, "--no-verify"] if converts_phi_vision else arguments
 

@@ -18,8 +18,8 @@ def leaks(hub, *secrets):
 
 
 def test_a_text_stays_on_the_local_page_and_its_figures_go(hub, folder, tmp_path):
-    (text := tmp_path / "diagnoses.txt").write_text("Quillon has gout. " * 20)
-    report, cache = verify(folder, text=text, kv_bits=8), profile(folder, text=text, tokens=128, bits=8)
+    (text := tmp_path / "diagnoses.txt").write_text("Quillon has gout. " * 30)
+    report, cache = verify(folder, text=text, kv_bits=8), profile(folder, text=text, tokens=512, bits=8)
     with (folder / "recipe.toml").open("a") as recipe:
         recipe.write(f'gates.Text = "{text}"\nkv.text = "{text.name}"\ncalibration = "{text}"\n')
     tiny.edit_json(folder / "config.json", output_dir="/srv/clinic/run")
