@@ -48,7 +48,7 @@ def render_template(name: str, **values: Any) -> str:
     environment.filters |= {
         "size": format_bytes,
         "figure": _figure,
-        "command": shlex.join,
+        "quoted": shlex.quote,
         "percent": lambda value: f"{value:.1%}",
         "token": lambda text: printable(text).replace("\n", "↵").replace("\t", "→"),
     }
