@@ -338,3 +338,11 @@ def test_a_folder_of_runs(source, tmp_path, logits):
     assert "checkpoint-1" in assert_right(tmp_path / "runs", tmp_path / "first", logits)
     shutil.copytree(source, tmp_path / "runs/checkpoint-2")
     assert_refused(tmp_path / "runs", tmp_path, "checkpoint-1, checkpoint-2")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_text", "deepseek_v3", "falcon_h1"])
+@torch.no_grad()
+def test_our_own_folder_gives_pytorch_the_model_again(tmp_path, family):
+    """Its weights are transposed, offset, split in two ways, or scaled."""
+    expected = save_family(tmp_path / "source", family)(torch.tensor(tiny.IDS), use_cache=False).logits
+    assert_reference_is(convert(tmp_path / "source", tmp_path / "out").folder, expected)

@@ -18,7 +18,8 @@ def with_towers_settled(checkpoint: Checkpoint, fits: Fits) -> Checkpoint:
     config, tensors = checkpoint.config, checkpoint.tensors
     # A projector may have been left behind.
     has_tower = any(
-        _TOWER.search(n) and role_by_name(n) != "projector" and "embed_vision" not in n for n in tensors
+        _TOWER.search(n) and role_by_name(n) != "projector" and not re.search("embed_vision|image_newline", n)
+        for n in tensors
     )
     is_whole = (
         sees(config)
