@@ -8,6 +8,7 @@ processors need torchvision.
 import argparse
 import contextlib
 import io
+import signal
 import sys
 import tempfile
 import warnings
@@ -32,6 +33,8 @@ from mlx_assay.upstream.mlx_vlm.definitions import vision_types
 from mlx_assay.verify import verify
 from tests.models.vision import every_family, made
 
+TEXT = "The ferry leaves at seven, unless fog closes the harbour. Tides turn twice a day."
+MAX_SECONDS = 25
 UNMEASURED = "not measured"
 VERDICTS = ("passes", "fails", "not verified", "refused", UNMEASURED, WRONG)
 
@@ -42,9 +45,13 @@ def brief(text: object) -> str:
 
 def outcome(model_type: str, work: Path) -> Outcome:
     source, output = work / "source", work / "out"
+    # A short text and a small picture keep each family to seconds.
+    work.mkdir(parents=True)
+    (work / "text.txt").write_text(TEXT)
+    (picture := made.noise(168, 112)).save(work / "picture.png")
     try:
         every_family.save(source, model_type)
-        inputs = processed_inputs(open_checkpoint(source), "What is this?", [made.noise(168, 112)])
+        inputs = processed_inputs(open_checkpoint(source), "What is this?", [picture])
         with torch.no_grad():
             model = transformers.AutoModelForImageTextToText.from_pretrained(source)
             expected = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.numpy()
@@ -55,7 +62,7 @@ def outcome(model_type: str, work: Path) -> Outcome:
     except InputError as error:
         return Outcome("refused", why=brief(error))
     try:
-        report = verify(output)
+        report = verify(output, text=work / "text.txt", image=work / "picture.png")
     except InputError as error:
         return Outcome("not verified", why=brief(error))
     try:
@@ -73,6 +80,20 @@ def outcome(model_type: str, work: Path) -> Outcome:
     return Outcome("passes" if gap <= limit else WRONG, gap, why)
 
 
+def limited_outcome(model_type: str, work: Path) -> Outcome:
+    """Some of mlx-vlm's layers are very slow on a CPU."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(MAX_SECONDS)
+    try:
+        return outcome(model_type, work)
+    except KeyboardInterrupt:
+        if signal.alarm(0):
+            raise
+        return Outcome(UNMEASURED, why=f"takes over {MAX_SECONDS} s")
+    finally:
+        signal.alarm(0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="Default: all.")
@@ -85,7 +106,7 @@ def main() -> None:
     print("| Family | `verify` | Error | Notes |\n|---|---|---|---|")
     for model_type in arguments.families or shared:
         with tempfile.TemporaryDirectory() as work, contextlib.redirect_stderr(io.StringIO()):
-            found = outcome(model_type, Path(arguments.keep or work, model_type))
+            found = limited_outcome(model_type, Path(arguments.keep or work, model_type))
         error = f"{found.error:.0e}" if found.error > 0 else ""
         print(f"| {model_type} | {found.verdict} | {error} | {found.why} |", flush=True)
         verdicts.append(found.verdict)

@@ -238,7 +238,7 @@ def _with_token_ids(values, processor, spare):
     for key, value in values.items():
         if isinstance(value, dict) and key.endswith("_config"):
             ids[key] = _with_token_ids(value, processor, spare)
-        elif match := re.fullmatch(r"(\w+_token)_(id|index)", key):
+        elif (key, value) != ("pad_token_id", 0) and (match := re.fullmatch(r"(\w+_token)_(id|index)", key)):
             token = getattr(processor, match[1], None) or getattr(processor.tokenizer, match[1], None)
             ids[key] = (
                 processor.tokenizer.convert_tokens_to_ids(str(token))
