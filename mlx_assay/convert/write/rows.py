@@ -25,6 +25,7 @@ from mlx_assay.convert.write.encode import Piece, encode, pieces
 from mlx_assay.convert.write.staging import Stage
 from mlx_assay.disk import syncing
 from mlx_assay.log import progress
+from mlx_assay.macos import usable_cores
 from mlx_assay.models.assembly import assemble
 
 Rows = tuple[str, int, int]
@@ -45,8 +46,7 @@ class Hashes(NamedTuple):
 
 
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_THREADS)
+    return min(usable_cores(), _MAX_THREADS)
 
 
 def create_file(shard: Shard, stage: Stage) -> None:
