@@ -15,6 +15,7 @@
 #define FOR_EACH_CPU
 #endif
 #define INLINE static inline __attribute__((always_inline))
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
 
 typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(32)));
@@ -38,12 +39,17 @@ INLINE void unpack(const uint8_t *packed, int bits, float scale, float bias, flo
     *weights = __builtin_convertvector((words >> shifts) & ((1 << bits) - 1), floats) * scale + bias;
 }
 
-INLINE void expand_row(const Matrix *m, ptrdiff_t row, int bits, floats *out) {
-    const uint8_t *packed = m->packed + row * m->groups_in_row * (m->group_size / 8) * bits;
-    for (ptrdiff_t g = row * m->groups_in_row; g < (row + 1) * m->groups_in_row; g++) {
+/* So many groups from the `first`, which counts through the whole matrix. */
+INLINE void expand_groups(const Matrix *m, ptrdiff_t first, ptrdiff_t groups, int bits, floats *out) {
+    const uint8_t *packed = m->packed + first * (m->group_size / 8) * bits;
+    for (ptrdiff_t g = first; g < first + groups; g++) {
         const float scale = m->scales[g], bias = m->biases[g];
         for (int i = 0; i < m->group_size; i += 8, packed += bits) unpack(packed, bits, scale, bias, out++);
     }
+}
+
+INLINE float total(const floats *sum) {
+    return (((*sum)[0] + (*sum)[4]) + ((*sum)[1] + (*sum)[5])) + (((*sum)[2] + (*sum)[6]) + ((*sum)[3] + (*sum)[7]));
 }
 
 INLINE float row_times(const Matrix *m, ptrdiff_t row, int bits, const floats *x) {
@@ -61,16 +67,59 @@ INLINE float row_times(const Matrix *m, ptrdiff_t row, int bits, const floats *x
         }
     }
     floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    return ((sum[0] + sum[4]) + (sum[1] + sum[5])) + ((sum[2] + sum[6]) + (sum[3] + sum[7]));
+    return total(&sum);
+}
+
+/* For a batch's few tokens: a BLAS would copy the weights once more, which takes as long as its product.
+ * Here a tile of them is expanded into the first-level cache, and meets every token there. */
+enum { TILE_ROWS = 4, TILE_TOKENS = 3, TILE_INPUTS = 1024 };
+
+INLINE void add_tile(floats weights[][TILE_INPUTS / 8], ptrdiff_t vectors, const floats *const *x, float *sums) {
+    /* Twelve sums and their operands fill AVX2's sixteen registers. */
+    floats tile[TILE_ROWS * TILE_TOKENS] = {{0}};
+    for (ptrdiff_t k = 0; k < vectors; k++) {
+#pragma GCC unroll 12
+        for (int i = 0; i < TILE_ROWS * TILE_TOKENS; i++)
+            tile[i] += weights[i / TILE_TOKENS][k] * x[i % TILE_TOKENS][k];
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < TILE_ROWS * TILE_TOKENS; i++) {
+        const floats sum = tile[i];
+        sums[i] = total(&sum);
+    }
+}
+
+/* A tile past the last row or token repeats that one, and its sums are dropped. */
+INLINE void run_tiles(const Matrix *m, int bits, const float *x, ptrdiff_t tokens, float *out) {
+    const ptrdiff_t inputs = m->groups_in_row * m->group_size, step = TILE_INPUTS / m->group_size;
+    floats weights[TILE_ROWS][TILE_INPUTS / 8] __attribute__((aligned(64)));
+    memset(out, 0, m->rows * tokens * sizeof(float));
+    for (ptrdiff_t row = 0; row < m->rows; row += TILE_ROWS)
+        for (ptrdiff_t g = 0; g < m->groups_in_row; g += step) {
+            const ptrdiff_t groups = LEAST(step, m->groups_in_row - g);
+            for (int r = 0; r < TILE_ROWS; r++)
+                expand_groups(m, LEAST(row + r, m->rows - 1) * m->groups_in_row + g, groups, bits, weights[r]);
+            for (ptrdiff_t token = 0; token < tokens; token += TILE_TOKENS) {
+                const floats *own[TILE_TOKENS];
+                float sums[TILE_ROWS * TILE_TOKENS];
+                for (int t = 0; t < TILE_TOKENS; t++)
+                    own[t] = (const floats *)(x + LEAST(token + t, tokens - 1) * inputs + g * m->group_size);
+                add_tile(weights, groups * m->group_size / 8, own, sums);
+                for (int r = 0; r < LEAST(TILE_ROWS, m->rows - row); r++)
+                    for (int t = 0; t < LEAST(TILE_TOKENS, tokens - token); t++)
+                        out[(row + r) * tokens + token + t] += sums[r * TILE_TOKENS + t];
+            }
+        }
 }
 
 INLINE void run_width(const Matrix *m, int bits, const float *x, ptrdiff_t tokens, float *out) {
     const ptrdiff_t inputs = m->groups_in_row * m->group_size;
-    for (ptrdiff_t row = 0; row < m->rows; row++) {
-        if (!x) expand_row(m, row, bits, (floats *)(out + row * inputs));
-        for (ptrdiff_t t = 0; t < tokens; t++)
-            out[row * tokens + t] = row_times(m, row, bits, (const floats *)(x + t * inputs));
-    }
+    if (!x) expand_groups(m, 0, m->rows * m->groups_in_row, bits, (floats *)out);
+    else if (tokens >= TILE_TOKENS && m->group_size <= TILE_INPUTS) run_tiles(m, bits, x, tokens, out);
+    else
+        for (ptrdiff_t row = 0; row < m->rows; row++)
+            for (ptrdiff_t t = 0; t < tokens; t++)
+                out[row * tokens + t] = row_times(m, row, bits, (const floats *)(x + t * inputs));
 }
 
 FOR_EACH_CPU static void run(const Matrix *m, int bits, const float *x, ptrdiff_t tokens, float *out) {

@@ -14,8 +14,8 @@ from mlx_assay.devices.mlx_checks import checks_to_run
 from mlx_assay.devices.mlx_gpu import choose_device
 from mlx_assay.kernels import expand_packed, multiply_packed
 
-# Past this many tokens, expanding rows once for the BLAS beats unpacking them for each token.
-_FEW_TOKENS = 6
+# Past this many tokens, expanding the weights for the BLAS beats our own kernel.
+_FEW_TOKENS = 12
 _EXPANDED_ELEMENTS = 1 << 20
 _logits_are_unused = ContextVar("logits_are_unused", default=False)
 
@@ -93,7 +93,7 @@ class _Linear(nn.QuantizedLinear):
         return packed_product(x, self) + self.bias if "bias" in self else packed_product(x, self)
 
 
-class _Head(_Linear):
+class _OutputLayer(_Linear):
     def __call__(self, x: mx.array) -> mx.array:
         return _no_logits(x, self) if _logits_are_unused.get() else super().__call__(x)
 
@@ -128,8 +128,8 @@ def _tuned(path: str, layer: nn.Module) -> nn.Module:
     if type(layer) in _TUNED and layer.mode == "affine":
         layer.__class__ = _TUNED[type(layer)]
     if type(layer) is _Linear and path.rpartition(".")[2] == "lm_head":
-        layer.__class__ = _Head
-    return layer if type(layer) in (*_TUNED.values(), _Head) else expand_to_float32(layer)
+        layer.__class__ = _OutputLayer
+    return layer if type(layer) in (*_TUNED.values(), _OutputLayer) else expand_to_float32(layer)
 
 
 def _rows(x: mx.array) -> np.ndarray:

@@ -130,10 +130,14 @@ def _attend(
     if mask is not None:
         term = np.where(mask, np.float32(0), np.finfo(np.float32).min) if mask.dtype == bool else mask
         mask = np.broadcast_to(term, (batch, heads, tokens, keys))
+        # The keys after the last that a query sees are left out, as under the causal mask.
+        is_seen = np.broadcast_to(term > np.finfo(np.float32).min, (*term.shape[:-2], tokens, keys))
+        ends = keys - is_seen.reshape(-1, tokens, keys).any(0)[:, ::-1].argmax(1)
     with np.errstate(all="ignore"):
         for start in range(0, tokens, _QUERIES):
             stop = min(start + _QUERIES, tokens)
             count, seen = stop - start, keys - tokens + stop if causal else keys
+            seen = seen if mask is None else ends[start:stop].max()
             # The heads that share a head of keys are rows of one product.
             grouped = q[:, :, start:stop].reshape(batch, key_heads, -1, q.shape[3]) @ k[:, :, :seen].mT
             scores = grouped.reshape(batch, heads, count, seen)
@@ -142,7 +146,7 @@ def _attend(
             if causal:
                 scores[..., -count:] += _FUTURE[:count, :count]
             if mask is not None:
-                scores += mask[:, :, start:stop]
+                scores += mask[:, :, start:stop, :seen]
             sums: Any = _exponentiate(scores)
             if narrow:
                 scores[...], sums = np.divide(scores, sums, out=scores).astype(narrow), 1

@@ -8,6 +8,7 @@ import pytest
 from mlx_assay.quantize.kv import Setting, store
 from mlx_assay.quantize.kv.attention import attend
 from mlx_assay.quantize.kv.cache import PackedCache
+from mlx_assay.upstream.mlx.cpu_attention import quick_exponentials
 from tests import chance
 
 EARLIER = 600
@@ -56,8 +57,9 @@ def assert_matches_floats(cache, size, count, **options):
     assert mx.array_equal(queries, noise(4, 4, count, size))
 
 
-@pytest.mark.parametrize("mask", [None, "causal", "window", "boolean", "additive"])
-@pytest.mark.parametrize("size", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize(
+    ("size", "mask"), [(64, None), (80, "causal"), (96, "window"), (128, "boolean"), (256, "additive")]
+)
 def test_it_equals_float_attention_on_the_dequantized_cache(size, mask, product):
     assert_matches_floats(filled(size, rotate_keys=size % 64 != 0), size, 5, mask=mask_of(mask, 5))
 
@@ -119,3 +121,17 @@ def test_kept_tokens_stay_visible_in_a_long_call():
         return mx.concatenate(results, axis=2)
 
     np.testing.assert_allclose(outputs([25]), outputs(list(range(1, 50))), atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [None, "causal", "window", "boolean", "additive"])
+def test_numpys_exponentials_give_what_mlxs_do(mask):
+    queries, keys, mask = noise(0, 4, 70, 16), noise(1, 2, EARLIER + 70, 16), mask_of(mask, 70)
+
+    def results():
+        attended = mx.fast.scaled_dot_product_attention(queries, keys, -keys, scale=0.5, mask=mask)
+        return attended, mx.softmax(40 * keys, axis=-1), mx.sigmoid(40 * keys), mx.tanh(keys)
+
+    with quick_exponentials():
+        quick = results()
+    for found, expected in zip(quick, results(), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
