@@ -18,6 +18,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.family import Family
 from mlx_assay.models.registry import family_for
+from mlx_assay.transforms.basis import basis_of
 
 
 @dataclass(frozen=True)
@@ -46,5 +47,5 @@ def load_for_generation(
         model = converted_model(plan_job(checkpoint.source, None, options))
     tune_for_device(model)
     if adapter:
-        apply_adapter(model, adapter)
+        apply_adapter(model, adapter, basis_of(checkpoint.source))
     return LoadedModel(checkpoint, family, model, tokenizer, stop_ids(checkpoint, tokenizer), ranks)

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.checkpoint.text import parse_object, read_text
+from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, parse_object, read_text
 from mlx_assay.errors import InputError
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_RECORD = re.compile(r'\{.*"(prompt|messages)"\s*:')
 _ADVICE = 'Write each line as "text", {"prompt": "text"} or {"messages": [...]}.'
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -40,7 +39,7 @@ def read_questions(path: Path) -> list[Question]:
         raise InputError(f"{path} has no prompts. Write one on each line.")
     if any("\0" in line for line in lines):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_RECORD.match(placed[0][0]):
+    if path.suffix.lower() in JSON_LINES_SUFFIXES or _JSON_RECORD.match(placed[0][0]):
         return [_from_json(line, place) for line, place in placed]
     return [Question(line, place=place) for line, place in placed]
 

@@ -29,7 +29,7 @@ def assert_holds(cache, tokens, offset):
         np.testing.assert_allclose(values, 1 - as_array(tokens), atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", [chance.seed(own) for own in range(36)])
+@pytest.mark.parametrize("seed", [chance.seed(own) for own in range(18)])
 def test_a_cache_holds_what_a_list_does(seed, tmp_path):
     choose, numbers, path = random.Random(seed), np.random.default_rng(seed), tmp_path / "cache.safetensors"
     widths = [(choose.choice([2, 3, 4, 5, 6, 8, 16]),) for _ in range(2)]

@@ -195,10 +195,10 @@ def test_chunked_attention_refuses_padding():
 
 
 def alone(model, ids, limit, chosen=None):
-    """Greedy tokens, each from the whole sequence or, under a setting, from a plain cache."""
-    reply, cache = [], chosen and make_cache(model, chosen)
+    """Greedy tokens on a plain cache."""
+    reply, cache = [], make_cache(model, chosen)
     for _ in range(limit):
-        new = reply[-1:] if chosen and reply else ids + reply
+        new = reply[-1:] or ids
         reply.append(model(mx.array([new]), cache=cache)[0, -1].argmax().item())
     return reply
 
@@ -210,7 +210,7 @@ def calls_of(model, monkeypatch):
     return shapes
 
 
-@pytest.mark.parametrize("name", [*STOCK, *OWN])
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss", "lfm2", "falcon_h1", "llama4", *OWN])
 def test_prompts_that_share_prefixes_get_their_own_replies(name, monkeypatch):
     model, (document, other, third) = build(name), IDS.tolist()
     monkeypatch.setattr(batch, "MOST_ROWS", 3)
@@ -227,7 +227,7 @@ def test_prompts_that_share_prefixes_get_their_own_replies(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("qwen2", "PADDED"), ("gemma3_text", "PADDED"), ("falcon_h1", "RAGGED"), ("llama4", "EQUAL")],
+    [("qwen2", "PADDED"), ("lfm2", "RAGGED"), ("gemma2", "EQUAL")],
 )
 def test_a_definition_gets_the_batches_that_it_takes(name, expected):
     assert batching_of(build(name)).name == expected

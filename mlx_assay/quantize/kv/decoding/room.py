@@ -1,11 +1,11 @@
 """Measure a model's `Room`: what its paged cache may hold, and what a sequence takes of that."""
 
-import os
 from collections import Counter
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_assay.macos import machine_memory
 from mlx_assay.quantize.kv.decoding.request import MOST_TOKENS, Room
 from mlx_assay.quantize.kv.decoding.single import PREFILL_TOKENS, read_into
 from mlx_assay.quantize.kv.layers import is_pageable, kind, leaves, make_cache, paged_cache
@@ -43,5 +43,6 @@ def room_for(model: nn.Module, setting: Setting | None, size: int | None = None)
 
 def _memory() -> int:
     device = mx.device_info()
-    size = device.get("max_recommended_working_set_size") or device.get("total_memory")
-    return int(size or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return int(
+        device.get("max_recommended_working_set_size") or device.get("total_memory") or machine_memory()
+    )

@@ -85,10 +85,8 @@ class PagedCache:
         self._last_call = (counts, count, self._earlier)
         self._pending, self._seen = np.maximum(self._pending - count, 0), self._seen + count
         self._follow(self.tables.extended(counts))
-        if any(counts):
-            rows, tokens, slots, places = Reading.of(self.tables, *self._last_call).written
-            for pool, side in zip(self.pools, (keys, values), strict=True):
-                pool.write(slots, places, side[rows, :, tokens])
+        for side, tokens in zip(self._sides(), (keys, values), strict=True):
+            side.reading.write(side.pool, tokens)
 
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
         self.append(keys, values)

@@ -62,8 +62,17 @@ class Reading:
         """`[rows, 1, count, 1]`, or None if the call has no padding."""
         return None if self._is_real.all() else mx.array(self._is_real[:, None, :, None])
 
+    def write(self, pool: Pool, tokens: mx.array) -> None:
+        """The call's `[rows, heads, count, size]`, without its padding."""
+        if self._is_real.any():
+            rows, indices, slots, places = self._written
+            is_whole = self.real is None
+            pool.write(
+                slots, places, tokens.swapaxes(1, 2).flatten(0, 1) if is_whole else tokens[rows, :, indices]
+            )
+
     @cached_property
-    def written(self) -> tuple[mx.array, ...]:
+    def _written(self) -> tuple[mx.array, ...]:
         """For each of the call's real tokens: its row and index in the call, and its slot and place."""
         rows, tokens = np.nonzero(self._is_real)
         positions = self.lengths[rows, 0] - self.count + tokens
