@@ -62,8 +62,10 @@ def command() -> None:
     help="Find the best cache in the size of mlx-lm's N-bit cache.",
 )
 @click.option("--context", type=int, metavar="N", help="Sizes are for N tokens. Default: 2,048 or more.")
-@click.option("--text", type=_PATH, metavar="FILE", help="The text to measure on. Default: a built-in text.")
-@click.option("--tokens", type=int, default=1024, show_default=True, metavar="N", help="Tokens to measure.")
+@click.option("--text", type=_PATH, metavar="FILE", help="The text to measure on. Default: built-in texts.")
+@click.option(
+    "--tokens", type=int, default=1024, show_default=True, metavar="N", help="Of each text. At least 512."
+)
 @_trust
 @json_option
 def profile(folder: Path, as_json: bool, **options: Any) -> None:
@@ -78,6 +80,7 @@ def profile(folder: Path, as_json: bool, **options: Any) -> None:
     def figure(kl: float | None) -> str:
         return "cannot run" if kl is None else f"{kl:.5f}"
 
+    print_text("On short probes:")
     print_table(
         ("Bits", f"Bytes at {result.context:,}", "KL", "Keys alone", "Values alone", "KL in mlx-lm"),
         (

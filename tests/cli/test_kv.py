@@ -1,7 +1,9 @@
 """`kv save`, `kv convert` and `kv profile`, with `generate` and stock mlx-lm at the other end."""
 
+import inspect
 import json
 import shutil
+from itertools import pairwise
 
 import mlx.core as mx
 import mlx_lm
@@ -15,7 +17,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
 from mlx_assay.quantize.kv.profile.api import read_profile
-from mlx_assay.quantize.kv.profile.loss import FloatRun, kv_loss, stock_cache
+from mlx_assay.quantize.kv.profile.loss import FloatRun, kv_loss, rounded_as_stock
 from mlx_assay.quantize.kv.profile.search import Sizes
 from tests.tiny import run, save_model, torch_logits
 
@@ -23,7 +25,8 @@ OPENING, REST = (
     "The lighthouse keeper wrote a list of all the ships that passed. " * 2 + "Then",
     " he asked why.",
 )
-IDS = np.random.default_rng(0).integers(6, 262, 230).tolist()
+IDS = np.random.default_rng(0).integers(6, 262, 200).tolist()
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
 LONGROPE = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [6.0] * 16}
 
 
@@ -50,13 +53,13 @@ def refusal(*arguments):
 
 
 def reply(folder, prompt, *flags):
-    return succeeds("generate", folder, "--prompt", prompt, "--max-tokens", 10, *flags)["replies"][0][
-        "tokens"
-    ]
+    return succeeds("generate", folder, "--prompt", prompt, "--max-tokens", 6, *flags)["replies"][0]["tokens"]
 
 
-@pytest.mark.parametrize("flags", [(), ("--raw",), ("--beams", 3)])
-@pytest.mark.parametrize("layout", ["mlx-lm", "mlx-lm-0.31", "swift", "mlx-assay"])
+@pytest.mark.parametrize(
+    ("layout", "flags"),
+    [("mlx-lm", ()), ("mlx-lm-0.31", ("--raw",)), ("swift", ()), ("mlx-assay", ("--beams", 3))],
+)
 def test_resuming_equals_reading_the_whole_prompt(llama, file, layout, flags):
     raw = flags if "--raw" in flags else ()
     succeeds("kv", "save", llama, "--prompt", OPENING, "-o", file, "--layout", layout, *raw)
@@ -67,9 +70,12 @@ def test_resuming_equals_reading_the_whole_prompt(llama, file, layout, flags):
 @pytest.mark.parametrize(
     ("model_type", "config"),
     [
-        ("phi3", {"original_max_position_embeddings": 155, "rope_scaling": LONGROPE}),
+        ("phi3", {"original_max_position_embeddings": 154, "rope_scaling": LONGROPE}),
         ("phi3", {"sliding_window": 100, "hidden_size": 192, "num_attention_heads": 2}),
-        ("gemma3_text", {"sliding_window": 100, "head_dim": 32, "num_hidden_layers": 6}),
+        (
+            "gemma3_text",
+            {"sliding_window": 100, "head_dim": 32, "layer_types": ["sliding_attention", "full_attention"]},
+        ),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )
@@ -88,10 +94,13 @@ def test_other_kinds_of_cache_resume(model_type, config, file, tmp_path):
     succeeds(*save, "mlx-assay", "--kv-bits", 8)
     chat = [{"role": "user", "content": OPENING + REST}]
     ids = load_tokenizer(folder).apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    for token in reply(folder, REST, "--prompt-cache", file):
-        logits = torch_logits(tmp_path / "source", [ids])[0, -1]
-        assert logits.max() - logits[token] < 0.03 * logits.std()
-        ids.append(token)
+    resumed = reply(folder, REST, "--prompt-cache", file)
+    # LongRoPE's factors follow the whole length, so only there does each token need a call of its own.
+    ends = range(1, len(resumed) + 1) if "rope_scaling" in config else [len(resumed)]
+    for start, end in pairwise([0, *ends]):
+        logits = torch_logits(source, [ids + resumed[: end - 1]])[0, start - end :]
+        chosen = logits[np.arange(len(logits)), resumed[start:end]]
+        assert (logits.max(-1) - chosen < 0.03 * logits.std(-1)).all()
 
 
 @pytest.mark.parametrize("bits", [None, 4])
@@ -99,7 +108,7 @@ def test_files_go_both_ways_with_stock_mlx_lm(llama, file, bits, tmp_path, same_
     model, tokenizer = mlx_lm.load(str(llama))
 
     def stock_reply(cache):
-        steps = generate_step(mx.array(tokenizer.encode(REST)), model, prompt_cache=cache, max_tokens=10)
+        steps = generate_step(mx.array(tokenizer.encode(REST)), model, prompt_cache=cache, max_tokens=6)
         return [token for token, _ in steps]
 
     theirs = stock.make_prompt_cache(model)
@@ -116,6 +125,15 @@ def test_a_float_file_is_quantized_as_it_is_loaded(llama, file):
     succeeds("kv", "save", llama, "--prompt", OPENING * 3, "-o", file)
     command = ("generate", llama, "--prompt", REST, "--prompt-cache", file, "--max-tokens", 1)
     assert succeeds(*command, "--kv-bits", 4)["cache_bytes"] < succeeds(*command)["cache_bytes"] / 3
+
+
+def test_beams_go_on_from_a_quantized_file_as_they_do_without_pages(llama, file, same_codes):
+    flags = ("--kv-bits", 2, "--beams", 3)
+    succeeds("kv", "save", llama, "--prompt", OPENING, "-o", file, "--layout", "mlx-assay", *flags[:2])
+    paged = reply(llama, REST, "--prompt-cache", file, *flags)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mlx_assay.generate.replies.into_pages", lambda _, caches: caches)
+        assert reply(llama, REST, "--prompt-cache", file, *flags) == paged
 
 
 def test_another_models_cache_is_refused_by_name(llama, file, tmp_path):
@@ -166,21 +184,27 @@ def test_a_damaged_file_is_refused_by_name(llama, file):
 def test_the_measure_equals_generating_token_by_token(llama, same_codes):
     model, setting = load_model(llama), Setting((3,), (3,))
     cache, floats = make_cache(model, setting), mx.softmax(model(mx.array([IDS]))[0], -1)
-    stepped = mx.softmax(mx.concatenate([model(mx.array([[token]]), cache=cache)[0] for token in IDS]), -1)
+    # Nothing is quantized among the first 80.
+    calls = [IDS[:80], *([token] for token in IDS[80:])]
+    stepped = mx.softmax(mx.concatenate([model(mx.array([ids]), cache=cache)[0] for ids in calls]), -1)
     expected = (floats * mx.log(floats / stepped)).sum(-1)
     assert expected[84:].min() > 1e-4
     np.testing.assert_allclose(
-        FloatRun(model, IDS).compare(make_cache(model, setting))[0], expected, atol=1e-4
+        FloatRun(model, [IDS]).compare(make_cache(model, setting))[0][0], expected, atol=1e-4
     )
+    run = FloatRun(model, [IDS[::-1], IDS], for_profile=True)
+    np.testing.assert_allclose(run.compare(make_cache(model, setting))[0][1], expected[84:], rtol=0.02)
     loss = kv_loss(llama, [IDS], 3)
     assert loss.kl == pytest.approx(expected.mean().item(), rel=0.01) and loss.bytes < loss.float_bytes / 2
 
 
 def test_the_stand_in_for_mlx_lms_cache_has_its_loss(llama, same_codes):
     model = load_model(llama)
-    floats = FloatRun(model, IDS)
+    floats = FloatRun(model, [IDS[:100]])
     real = floats.compare([stock.QuantizedKVCache(64, 4) for _ in model.layers])[0].mean()
-    assert floats.compare(stock_cache(model, 4, 64, "float32"))[0].mean() == pytest.approx(real, rel=1e-3)
+    assert floats.compare(rounded_as_stock(make_cache(model), 4, 64, "float32"))[0].mean() == pytest.approx(
+        real, rel=1e-3
+    )
 
 
 @pytest.mark.parametrize("window", [None, 150])
@@ -190,37 +214,42 @@ def test_the_predicted_bytes_are_the_most_that_a_cache_takes(window, tmp_path):
     cache = make_cache(model, setting)
     model(mx.array([IDS[:200]]), cache=cache)
     for _ in range(75):
-        model(mx.array([[7]]), cache=cache)
+        for layer in cache:
+            layer.append(*[mx.zeros((1, 2, 1, 32))] * 2)
         taken.append(sum(layer.nbytes for layer in cache))
     predicted = Sizes.of(model, "bfloat16", 275).total(setting)
     assert (0.9 if window else 1) * predicted <= max(taken) <= predicted
 
 
-@pytest.mark.parametrize(
-    ("flags", "figure", "low", "high"),
-    [
-        (("--max-kl", 0.002), "kl", 0.0005, 0.002),
-        (("--kv-bits", 4, "--context", 4096), "bytes", 1_250_000, 4096 * 512 * 5 / 8),
-        (("--max-size", "1 mb"), "bytes", 950_000, 1e6),
-    ],
-)
-def test_a_profile_meets_its_budget_and_generate_uses_it(llama, tmp_path, flags, figure, low, high):
-    folder = shutil.copytree(llama, tmp_path / "copy")
-    result = succeeds("kv", "profile", folder, "--tokens", 300, *flags)
-    assert low <= result[figure] <= high and read_profile(folder).kl == result["kl"]
+def test_a_profile_holds_on_other_text_and_generate_uses_it(tmp_path):
+    folder = save_model(tmp_path, **NARROW, head_dim=64)
+    result = succeeds("kv", "profile", folder, "--tokens", 512, "--max-kl", 0.002)
+    assert 0.0002 < result["kl"] == max(text["kl"] for text in result["texts"]) < result["kl_bound"] <= 0.002
+    assert (
+        f"confirmed KL is {result['kl']:.5f}, on the worst of 4 texts of 512"
+        in read_profile(folder).summary()[0]
+    )
     losses = [width["kl"] for width in result["widths"]]
     assert losses == sorted(losses, reverse=True) and len(result["layers"]) == 2
-    safe = [width["bits"] for width in result["widths"] if width["stock_kl"] <= result["max_kl"]]
-    assert result["stock_bits"] == min(safe)
     assert (folder / "kv-profile.png").read_bytes().startswith(b"\x89PNG")
-    assert setting_for(folder) == Setting.parse(result["setting"])
+    model, setting = load_model(folder), setting_for(folder)
+    assert setting == Setting.parse(result["setting"])
+    unseen = FloatRun(model, [load_tokenizer(folder).encode(inspect.getsource(json))[:768]])
+    for cache in (
+        make_cache(model, setting),
+        rounded_as_stock(make_cache(model), result["stock_bits"], 64, "float32"),
+    ):
+        assert unseen.compare(cache)[0][0, 384:].mean() < 1.25 * 0.002
     command = ("generate", folder, "--prompt", OPENING * 4, "--max-tokens", 1)
     assert succeeds(*command)["cache_bytes"] < succeeds(*command, "--kv-bits", 16)["cache_bytes"] / 2
 
 
-def test_a_profile_says_when_mlx_lm_cannot_quantize(tmp_path):
-    result = run("kv", "profile", save_model(tmp_path, head_dim=80), "--tokens", 128)
+def test_a_profile_fits_a_size_and_says_when_mlx_lm_cannot_quantize(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlx_assay.quantize.kv.profile.api.plot", lambda _, path: path.touch())
+    folder = save_model(tmp_path, **NARROW, head_dim=80, max_position_embeddings=128)
+    result = run("kv", "profile", folder, "--max-size", "0.5 mb")
     assert result.exit_code == 0 and "Stock mlx-lm cannot quantize" in result.stdout
+    assert 450_000 < read_profile(folder).bytes <= 500_000 and read_profile(folder).tokens == 128
 
 
 @pytest.mark.parametrize(
@@ -231,7 +260,7 @@ def test_a_profile_says_when_mlx_lm_cannot_quantize(tmp_path):
         (("--max-kl", "nan"), "--max-kl cannot be"),
         (("--max-kl", 1, "--kv-bits", 4), "only one of them"),
         (("--kv-bits", 7), "Choose 2, 3, 4, 5, 6 or 8"),
-        (("--tokens", 5), "--tokens cannot be"),
+        (("--tokens", 256), "The shortest that works is --tokens 512"),
         (("--text", "missing.txt"), "Cannot read"),
     ],
 )

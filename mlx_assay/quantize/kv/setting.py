@@ -9,11 +9,12 @@ from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.checkpoint.text import check_format
 from mlx_assay.errors import InputError
+from mlx_assay.log import notice
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, DEFAULT_GROUP
 
 PROFILE = "kv-profile.json"
 PLOT = "kv-profile.png"
-FORMAT = 1
+FORMAT = 2
 FLOAT_BITS = 16
 """As a width: not quantized, whichever float type that means."""
 WIDTHS = (*AFFINE_BITS, FLOAT_BITS)
@@ -122,6 +123,10 @@ def float_dtype(checkpoint: Checkpoint) -> str:
 def _stored_setting(checkpoint: Checkpoint) -> Setting:
     name, profile = f"{checkpoint.source.id}/{PROFILE}", checkpoint.json(PROFILE)
     check_format(profile.get("format"), FORMAT, name)
+    if profile.get("format") == 1 and "kl" in profile:
+        notice(
+            f"Note: {name} was measured on one text only. `mlx-assay kv profile` now confirms it on others."
+        )
     try:
         return Setting.parse(profile.get("setting"))
     except InputError as error:

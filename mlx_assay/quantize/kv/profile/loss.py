@@ -1,7 +1,7 @@
 """What a quantized cache alone costs: KL from the same model on a float cache."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from mlx_assay.metrics import log_softmax
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.quantize.kv import Setting, make_cache, setting_for
-from mlx_assay.quantize.kv.layers import kind, quantize_cache
+from mlx_assay.quantize.kv.decoding.single import logits_of, read_into
+from mlx_assay.quantize.kv.layers import kind, tokens_in_order
 from mlx_assay.quantize.kv.profile.search import Sizes
 from mlx_assay.quantize.kv.setting import float_dtype
 
@@ -26,7 +27,7 @@ from mlx_assay.quantize.kv.setting import float_dtype
 # they would see token by token, as in generation.
 STEP = Setting.group_size
 FIRST_GROUP_ENDS = Setting.first + Setting.recent + STEP
-# Each scored token keeps a float for every word of the vocabulary.
+# Each scored token keeps a float32 for every word of the vocabulary.
 _MOST_SCORED = 2048
 _RUIN = 1e3
 
@@ -43,51 +44,79 @@ class KVLoss(BaseModel):
 
 
 class FloatRun:
-    """A text read on a float cache, for other caches to be compared with."""
+    """Texts of one length, read as a batch on a float cache, for other caches to be compared with."""
 
-    def __init__(self, model: nn.Module, ids: Sequence[int], snapshots: int = 0) -> None:
-        self.model, self._ids = model, mx.array(np.array(ids))[None]
-        self._stride = min(STEP, 1 << max(0, (len(ids) - 1) // _MOST_SCORED).bit_length())
-        self._calls = list(pairwise([0, *range(FIRST_GROUP_ENDS, len(ids), STEP), len(ids)]))
+    def __init__(
+        self, model: nn.Module, texts: Sequence[Sequence[int]], *, for_profile: bool = False
+    ) -> None:
+        """A profile's run does not score the first quarter, keeps 16 bits of each score, and can `probe`."""
+        self.model, self._ids = model, mx.array(np.array(texts))
+        rows, length = self._ids.shape
+        edges = [*range(FIRST_GROUP_ENDS, length, STEP), length]
+        if for_profile:
+            self._unscored = [0, *(edge for edge in edges if edge <= max(length // 4, FIRST_GROUP_ENDS))]
+        else:
+            self._unscored = [0]
+        self._calls = list(pairwise([self._unscored[-1], *edges[len(self._unscored) - 1 :]]))
+        scored = rows * (length - self._unscored[-1]) // (1 + for_profile)
+        self._stride = min(STEP, 1 << max(0, (scored - 1) // _MOST_SCORED).bit_length())
         self.positions = np.concatenate([np.arange(*call, self._stride) for call in self._calls])
         whole = [call for call, (start, end) in enumerate(self._calls) if end - start == STEP]
-        later = whole[len(whole) // 2 :] or [len(self._calls) - 1]
-        wanted = {later[round(place)] for place in np.linspace(len(later) - 1, 0, snapshots)}
-        self._snapshots: dict[int, list[Any]] = {}
+        self._probed = whole[3 * len(whole) // 4] if whole else 0
+        self._snapshot: list[Any] = []
         self._expected: list[np.ndarray] = []
-        cache = make_cache(model)
-        for call in range(len(self._calls)):
-            if call in wanted:
-                self._snapshots[call] = copy.deepcopy(cache)
-            self._expected.append(self._log_probabilities(call, cache))
-            if np.isnan(self._expected[-1]).any():
+        cache = self._begun(make_cache(model))
+        for call, (start, end) in enumerate(self._calls):
+            if for_profile and call == self._probed:
+                self._snapshot = copy.deepcopy(cache)
+            scores = self._log_probabilities(start, end, cache)
+            if np.isnan(scores).any():
                 raise CheckFailed("The model gives NaN. `mlx-assay verify` finds the layer that does.")
+            # One layer's loss, which probes measure, can be as small as the rounding.
+            self._expected.append(
+                scores.astype(np.float16) if for_profile and call != self._probed else scores
+            )
 
     def compare(self, cache: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        """At each of `positions`: the KL on this empty cache, and whether the likeliest token is the same."""
-        kl, same = zip(*(self._compared(call, cache) for call in range(len(self._calls))), strict=True)
-        return np.concatenate(kl), np.concatenate(same)
+        """`[texts, positions]`: the KL on this empty cache, and whether the likeliest token is the same."""
+        self._begun(cache)
+        pairs = zip(self._expected, self._calls, strict=True)
+        kl, same = zip(
+            *(_compared(expected, self._log_probabilities(*call, cache)) for expected, call in pairs),
+            strict=True,
+        )
+        return np.concatenate(kl, axis=1), np.concatenate(same, axis=1)
 
-    def probe(self, setting: Setting) -> float:
-        """A quick mean KL: the text is quantized at each snapshot, and only the next call is scored."""
-        return float(np.concatenate(list(self._probes(setting))).mean())
+    def probe(self, quantized: Callable[[list[Any]], list[Any]], tokens: int = STEP // 2) -> float:
+        """A quick mean KL: the float cache is quantized late in the texts, and the next tokens are scored."""
+        start, end = self._calls[self._probed]
+        found = self._log_probabilities(
+            start, min(start + tokens, end), quantized(copy.deepcopy(self._snapshot))
+        )
+        return float(_compared(self._expected[self._probed][:, : found.shape[1]], found)[0].mean())
 
-    def _probes(self, setting: Setting) -> Iterator[np.ndarray]:
-        for call, cache in self._snapshots.items():
-            yield self._compared(call, quantize_cache(self.model, copy.deepcopy(cache), setting))[0]
+    def _begun(self, cache: list[Any]) -> list[Any]:
+        for start, end in pairwise(self._unscored):
+            read_into(self.model, self._ids[:, start:end], cache)
+        return cache
 
-    def _compared(self, call: int, cache: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        expected, found = self._expected[call], self._log_probabilities(call, cache)
-        kl = np.einsum("tv,tv->t", np.exp(expected), expected - found)
-        # An overflow must count as ruin, and stay a number that JSON can hold.
-        return np.nan_to_num(kl, nan=_RUIN).clip(0, _RUIN), expected.argmax(-1) == found.argmax(-1)
-
-    def _log_probabilities(self, call: int, cache: list[Any]) -> np.ndarray:
-        """In NumPy, whose exponential is three times as fast as MLX's on a CPU."""
-        logits = self.model(self._ids[:, slice(*self._calls[call])], cache=cache)
-        scores = log_softmax(np.asarray(logits[0, :: self._stride].astype(mx.float32)))
+    def _log_probabilities(self, start: int, end: int, cache: list[Any]) -> np.ndarray:
+        """In NumPy, whose exponential is many times as fast as MLX's on a CPU."""
+        logits = logits_of(self.model, self._ids[:, start:end], cache)[:, :: self._stride].astype(mx.float32)
+        mx.eval(logits)
+        scores = log_softmax(np.asarray(logits))
         # Some models give minus infinity to tokens that they never use.
         return np.maximum(scores, -_RUIN, out=scores)
+
+
+def _compared(expected: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    expected = expected.astype(np.float32, copy=False)
+    # Normalized again, the rounding of `expected` to 16 bits adds only its square: about 1e-7.
+    shares = np.exp(expected)
+    totals = shares.sum(-1)
+    kl = np.einsum("btv,btv->bt", shares, expected - found) / totals - np.log(totals)
+    # An overflow must count as ruin, and stay a number that JSON can hold.
+    return np.nan_to_num(kl, nan=_RUIN).clip(0, _RUIN), expected.argmax(-1) == found.argmax(-1)
 
 
 class _StockRounding(KVCache):
@@ -105,8 +134,7 @@ class _StockRounding(KVCache):
         return mx.dequantize(codes, scales.astype(x.dtype), biases.astype(x.dtype), *self.width)
 
 
-def stock_cache(model: nn.Module, bits: int, group_size: int, dtype: str) -> list[Any] | None:
-    """What `--kv-bits` gives in mlx-lm, from the first token. None if mlx-lm fails on this model."""
+def stock_can_quantize(model: nn.Module, bits: int, group_size: int) -> bool:
     try:
         real = [
             c.to_quantized(group_size, bits) if hasattr(c, "to_quantized") else c for c in make_cache(model)
@@ -114,9 +142,21 @@ def stock_cache(model: nn.Module, bits: int, group_size: int, dtype: str) -> lis
         mx.eval(model(mx.array([[0, 0]]), cache=real))
     # A window, a head size, attention sinks and latent attention each fail in a way of their own.
     except (NotImplementedError, ValueError, TypeError, AttributeError, IndexError):
-        return None
-    rounding = (bits, group_size, getattr(mx, dtype))
-    return [_StockRounding(*rounding) if kind(cache) == "KVCache" else cache for cache in make_cache(model)]
+        return False
+    return True
+
+
+def rounded_as_stock(caches: list[Any], bits: int, group_size: int, dtype: str) -> list[Any]:
+    """Float caches as `--kv-bits` makes them in mlx-lm, from the first token."""
+
+    def rounded(cache: Any) -> Any:
+        result = _StockRounding(bits, group_size, getattr(mx, dtype))
+        if cache.keys is not None:
+            result.update_and_fetch(*tokens_in_order(cache))
+        vars(result)["embeddings"] = getattr(cache, "embeddings", None)
+        return result
+
+    return [rounded(cache) if kind(cache) == "KVCache" else cache for cache in caches]
 
 
 def kv_loss(
@@ -129,8 +169,8 @@ def kv_loss(
     checkpoint = folder if isinstance(folder, Checkpoint) else open_checkpoint(folder)
     setting = setting_for(checkpoint, bits)
     model = tune_for_device(lazy_model(checkpoint)) if model is None else model
-    results = [FloatRun(model, ids).compare(make_cache(model, setting)) for ids in windows]
-    kl, same = map(np.concatenate, zip(*results, strict=True))
+    results = [FloatRun(model, [ids]).compare(make_cache(model, setting)) for ids in windows]
+    kl, same = (np.concatenate(parts, axis=1)[0] for parts in zip(*results, strict=True))
     sizes = Sizes.of(model, float_dtype(checkpoint), max(map(len, windows)))
     return KVLoss(
         bits=bits,

@@ -20,13 +20,22 @@ _COLOURS = {"keys": "#0072b2", "values": "#e69f00"}
 _FLOOR = 1e-7
 
 
+class TextLoss(BaseModel):
+    name: str
+    kl: float
+    by_context: list[float]
+
+
 class WidthLoss(BaseModel):
+    """On the probes. Format 1 measured `kl` and `stock_kl` on its whole text."""
+
     bits: int
     bytes: int
     kl: float
-    by_context: list[float]
+    by_context: list[float] = []
+    """Only in format 1."""
     keys: float
-    """With the values in floats, on the probes."""
+    """With the values in floats."""
     values: float
     stock_kl: float | None
     """In mlx-lm's own quantized cache, or None if that cannot run this model."""
@@ -41,12 +50,17 @@ class LayerLoss(BaseModel):
 
 
 class Profile(BaseModel):
-    """A KL is the mean over the later half of the text, in nats a token, from the same model on floats."""
+    """A KL is the mean over the later half of a text, in nats a token, from the same model on floats."""
 
     format: int = FORMAT
     setting: dict[str, Any]
     kl: float
+    """Of the worst text that confirmed the setting. Format 1 has the one text that it was chosen on."""
+    kl_bound: float | None = None
+    """With a margin for other texts, and for twice the length. Format 1 has none."""
     by_context: list[float]
+    texts: list[TextLoss] = []
+    """Those that confirmed it."""
     context: int
     """The tokens that every size is for."""
     bytes: int
@@ -55,7 +69,7 @@ class Profile(BaseModel):
     """The budget or, under a budget of bytes, only what counts as safe in mlx-lm."""
     max_bytes: int | None
     stock_bits: int | None
-    """The narrowest `--kv-bits` that keeps mlx-lm within `max_kl`, as all wider ones do."""
+    """The narrowest `--kv-bits` that was found to keep mlx-lm within `max_kl`."""
     stock_group_size: int
     tokens: int
     text_sha256: str
@@ -77,9 +91,20 @@ class Profile(BaseModel):
             stock = f"In stock mlx-lm, no --kv-bits keeps the KL within {self.max_kl:g}."
         else:
             stock = "Stock mlx-lm cannot quantize this model's cache."
+        if self.kl_bound is None:
+            loss = (
+                f"Its KL is {self.kl:.5f} on the {self.tokens:,} tokens that it was chosen on. That was not "
+                "confirmed on other text, where it can be several times higher."
+            )
+        else:
+            texts = f"the worst of {len(self.texts)} texts" if len(self.texts) > 1 else "a text"
+            loss = (
+                f"Its confirmed KL is {self.kl:.5f}, on {texts} of {self.tokens:,} tokens that it was not "
+                f"chosen on. With a margin for other texts, of up to twice that length, expect at most "
+                f"{self.kl_bound:.5f}."
+            )
         return [
-            f"The KV cache has {setting}, and the newest {setting.recent} tokens in floats. "
-            f"Its KL is {self.kl:.5f}, measured up to {self.tokens:,} tokens.",
+            f"The KV cache has {setting}, and the newest {setting.recent} tokens in floats. {loss}",
             f"A context of {self.context:,} tokens takes {format_bytes(self.bytes)}, "
             f"against {format_bytes(self.float_bytes)} in floats.",
             stock,
@@ -120,15 +145,12 @@ def plot(profile: Profile, path: Path) -> None:
         line("layer", layers, [getattr(row, side) for row in profile.layers], **style)
         chosen = [getattr(setting.of_layer(layer), side)[0] for layer in layers]
         axes["chosen"].bar([layer + shift for layer in layers], chosen, 0.4, **style)
-    for rank, width in enumerate(profile.widths):
-        shade = str(0.2 + 0.11 * rank)
-        line("context", profile.contexts, list(width.by_context), label=f"{width.bits} bits", color=shade)
-    line(
-        "context", profile.contexts, list(profile.by_context), label="chosen", color="#009e73", linewidth=2.5
-    )
+    for text in profile.texts:
+        line("context", profile.contexts, list(text.by_context), label=text.name)
+    axes["context"].axhline(max(profile.kl_bound or 0, _FLOOR), label="bound", color="black", linestyle="--")
 
     axes["width"].set(title="By width", xlabel="bits", ylabel="KL, nats a token", xticks=bits)
-    axes["context"].set(title="Over the context", xlabel="tokens", ylabel="KL, nats a token")
+    axes["context"].set(title="The setting on other texts", xlabel="tokens", ylabel="KL, nats a token")
     axes["layer"].set(title=f"One layer at {PROBE_BITS} bits", xlabel="layer", ylabel="KL, nats a token")
     axes["chosen"].set(title="The chosen setting", xlabel="layer", ylabel="bits (16 is floats)")
     for name, panel in axes.items():

@@ -1,19 +1,20 @@
 """Size a model's cache under any setting, and search for the best setting within a budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.allocation import Choice, allocate
 from mlx_assay.quantize.kv import make_cache
 from mlx_assay.quantize.kv.layers import kind, leaves
-from mlx_assay.quantize.kv.setting import FLOAT_BITS, WIDTHS, Setting
+from mlx_assay.quantize.kv.setting import FLOAT_BITS, IN_FLOATS, WIDTHS, Setting
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.units import format_bytes, parse_size
 
@@ -21,7 +22,12 @@ SIDES = ("keys", "values")
 
 DEFAULT_MAX_KL = 0.01
 PROBE_BITS = 3
-_KL_ROUNDS = 4
+USUAL_MARGIN = 2.0
+"""About what a bound is, as a multiple of a probe's KL. It is only for a first guess."""
+_ESTIMATES, _AIM = 2, 0.85
+_DEVIATIONS = 2
+# A few texts can agree, or grow, by chance.
+_LEAST_SPREAD, _MOST_GROWTH = 0.15, 2
 _MOST_CONTEXT = 100_000_000
 # A group apart, so that every choice quantizes at the same positions and one float run serves them all.
 _RECENT = tuple(Setting.recent + groups * Setting.group_size for groups in (0, 1, 3))
@@ -49,7 +55,7 @@ class Sizes:
 
     @classmethod
     def of(cls, model: nn.Module, dtype: str, context: int) -> "Sizes":
-        caches = make_cache(model, Setting((FLOAT_BITS,), (FLOAT_BITS,)))
+        caches = make_cache(model, IN_FLOATS)
         model(mx.array([[0]]), cache=caches)
         lanes, other, float_bytes = [], 0, FLOAT_DTYPES[dtype].itemsize
         for layer, cache in enumerate(caches):
@@ -71,7 +77,7 @@ class Sizes:
         return self._bytes(lane, floats, lane.tokens - floats + lane.slides * (group - 1), bits, group)
 
     def total(self, setting: Setting | None) -> int:
-        setting = setting or Setting((FLOAT_BITS,), (FLOAT_BITS,))
+        setting = setting or IN_FLOATS
         widths = (getattr(setting.of_layer(lane.layer), lane.side)[0] for lane in self.lanes)
         return self.other_bytes + sum(map(self.lane, self.lanes, widths, [setting] * len(self.lanes)))
 
@@ -126,10 +132,11 @@ class Budget:
         return allowed
 
 
-class Candidate(NamedTuple):
-    setting: Setting
-    bytes: int
-    kl: float
+def kl_bound(by_text: np.ndarray, growth: float) -> float:
+    """What another text is unlikely to pass, from the KL of each text and its growth over a doubling."""
+    mean = by_text.mean()
+    spread = max(by_text.std(ddof=1) if len(by_text) > 1 else mean / 2, _LEAST_SPREAD * mean)
+    return float((mean + _DEVIATIONS * spread) * np.clip(growth, 1, _MOST_GROWTH))
 
 
 @dataclass(frozen=True)
@@ -137,44 +144,58 @@ class Search:
     sizes: Sizes
     base: Setting
     """All but the widths and the recent tokens."""
+    tokens: int
+    """The length of the texts."""
     sensitivity: dict[Lane, float]
     """The KL with one lane at `PROBE_BITS` and the rest in floats."""
     probe: Callable[[Setting], float]
-    measure: Callable[[Setting], Candidate]
 
-    def within_bytes(self, allowed: int, uniform: list[Candidate]) -> Candidate:
-        candidates = [
-            self._best_plan(allowed),
-            *(candidate for candidate in uniform if candidate.bytes <= allowed),
-        ]
-        return min(candidates, key=lambda candidate: candidate.kl)
+    def within_bytes(self, allowed: int, recents: Sequence[int] = _RECENT) -> Setting:
+        """The best on the probes: a plan for each number of recent tokens, or one width for all layers."""
+        if allowed >= self.sizes.total(None):
+            return IN_FLOATS
+        # A cache that is largely floats at this length would look better than it is at any other.
+        measurable = [recent for recent in recents if 3 * _in_floats(recent) <= self.tokens] or _RECENT[:1]
+        plans = [self._plan(replace(self.base, recent=recent), allowed) for recent in measurable]
+        uniform = [replace(self.base, keys=(bits,), values=(bits,)) for bits in AFFINE_BITS]
+        fitting = [setting for setting in uniform if self.sizes.total(setting) <= allowed]
+        return min([*filter(None, plans), *fitting[-1:]], key=self.probe)
 
-    def within_kl(self, max_kl: float, uniform: list[Candidate]) -> Candidate:
-        """The smallest setting that was measured to pass. `uniform` has floats, which always do."""
+    def within_kl(
+        self,
+        max_kl: float,
+        by_width: dict[int, float],
+        estimate: Callable[[Setting], float],
+        confirm: Callable[[Setting], float],
+    ) -> Setting:
+        """A small setting whose confirmed bound is within `max_kl`. Floats always are.
 
-        def smallest() -> Candidate:
-            return min(
-                (candidate for candidate in candidates if candidate.kl <= max_kl),
-                key=lambda candidate: candidate.bytes,
-            )
+        `by_width` is from probes, and `estimate` gives a bound from the texts to choose on. The texts of
+        `confirm` can only make the cache larger.
+        """
+        if not max_kl:
+            return IN_FLOATS
+        bit, least = self.sizes.stock(2) - self.sizes.stock(1), self.sizes.total(Setting((2,), (2,)))
 
-        candidates, least = list(uniform), min(candidate.bytes for candidate in uniform)
-        bit = self.sizes.stock(2) - self.sizes.stock(1)
-        latest = smallest()
-        for _ in range(_KL_ROUNDS if latest.kl else 0):
-            # A bit more divides the KL by about four. The aim is just inside the limit.
-            bits = math.log(max(latest.kl, max_kl / 16) / (0.9 * max_kl), 4)
-            allowed = min(max(least, latest.bytes + round(bits * bit)), smallest().bytes - bit // 10)
-            if allowed < least:
+        def aimed(nbytes: int, kl: float) -> int:
+            # A bit more divides the KL by about four.
+            return max(least, nbytes + round(bit * math.log(max(kl / (_AIM * max_kl), 1 / 16), 4)))
+
+        bits = next((bits for bits, kl in by_width.items() if USUAL_MARGIN * kl <= 2 * max_kl), max(by_width))
+        allowed = aimed(self.sizes.total(Setting((bits,), (bits,))), USUAL_MARGIN * by_width[bits])
+        setting = self.within_bytes(allowed)
+        for _ in range(_ESTIMATES):
+            if setting.is_floats:
                 break
-            candidates.append(latest := self._best_plan(allowed))
-            if 0.8 * max_kl <= latest.kl <= max_kl:
+            allowed = aimed(self.sizes.total(setting), kl := estimate(setting))
+            setting = self.within_bytes(allowed, [setting.recent])
+            if max_kl / 2 <= kl <= 2 * max_kl:
                 break
-        return smallest()
-
-    def _best_plan(self, allowed: int) -> Candidate:
-        plans = (self._plan(replace(self.base, recent=recent), allowed) for recent in _RECENT)
-        return self.measure(min(filter(None, plans), key=self.probe))
+        step = max(bit // 8, 1)
+        while not setting.is_floats and (kl := confirm(setting)) > max_kl:
+            allowed, step = max(aimed(self.sizes.total(setting), kl), allowed + step), 2 * step
+            setting = self.within_bytes(allowed, [setting.recent])
+        return setting
 
     def _plan(self, setting: Setting, allowed: int) -> Setting | None:
         lanes, spare = self.sizes.lanes, allowed - self.sizes.other_bytes
@@ -192,6 +213,10 @@ class Search:
         for lane, pick in zip(lanes, allocate(choices, spare), strict=True):
             widths[lane.side][lane.layer] = WIDTHS[pick]
         return replace(setting, keys=tuple(widths["keys"]), values=tuple(widths["values"]))
+
+
+def _in_floats(recent: int) -> int:
+    return Setting.first + recent + Setting.group_size
 
 
 def _noise(bits: int) -> float:
