@@ -10,8 +10,6 @@ from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import notice
-from mlx_assay.verify import verify
-from mlx_assay.verify.api import write_report
 from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.consistency import contradiction
 from mlx_assay.verify.report.schema import (
@@ -45,6 +43,8 @@ def passing_report(folder: Path, source: str | Path | None) -> Report:
                 f"its report is unchanged. {report.verdict}"
             )
         if not report.source_is_copy:
+            from mlx_assay.verify.api import write_report
+
             write_report(report, folder)
     if not report.passed and not report.source_is_copy:
         raise CheckFailed(
@@ -108,6 +108,8 @@ def _verified_anew(
     folder: Path, source: str | Path | None, earlier: VerifySettings, output: str | None = None
 ) -> Report:
     """Verify again with the earlier report's limits, so that a failure cannot pass under looser ones."""
+    from mlx_assay.verify.api import verify
+
     if given := earlier.text or earlier.image:
         raise InputError(f"{folder} was verified on {given.name}. Run `mlx-assay verify` with it again.")
     try:

@@ -70,7 +70,7 @@ def test_another_source_of_the_same_name_gives_no_licence_and_costs_no_report(fo
 
 
 def test_the_reports_own_source_is_not_verified_twice(folder, verified, monkeypatch):
-    monkeypatch.delattr(gate, "verify")
+    monkeypatch.delattr(gate, "_verified_anew")
     assert "apache-2.0" in dry_run(folder, source=verified.with_name("tiny-llama")).card
 
 
