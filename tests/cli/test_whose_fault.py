@@ -35,12 +35,10 @@ def test_a_sound_prompt_cache_is_not_called_damaged(tmp_path, monkeypatch):
 
 
 def test_a_check_that_could_not_run_outranks_a_failed_variant(tmp_path, monkeypatch):
-    from mlx_assay import verify
-    from mlx_assay.verify.api import CheckCouldNotRun
+    from mlx_assay.verify import api
 
-    real = verify.verify
-    erring = broken(CheckCouldNotRun("The loss check could not run."))
-    monkeypatch.setattr(verify, "verify", lambda f, **k: (real if f.name.endswith("-a") else erring)(f, **k))
+    real, erring = api.verify_into, broken(api.CheckCouldNotRun("The loss check could not run."))
+    monkeypatch.setattr(api, "verify_into", lambda f, *a: (real if f.name.endswith("-a") else erring)(f, *a))
     source, recipe = tiny.save_model(tmp_path / "base"), tmp_path / "r.toml"
     recipe.write_text(f'source = "{source}"\n[variants.a]\nbits = 8\ngates.max_kl = 0\n[variants.b]\n')
     result = tiny.run("run", recipe, "-o", tmp_path)

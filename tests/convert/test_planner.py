@@ -101,7 +101,7 @@ def test_the_config_lists_every_module_that_differs(mixtral, tmp_path):
         ({"bits": 4, "experts_only": True}, "no experts"),
         ({"rules": ["down_proj"]}, "is not GLOB=BITS"),
         ({"rules": ["dwon_proj=4"]}, "matches no module"),
-        ({"bits": 4, "calibration": "a.txt"}, "Add --method calibrated"),
+        ({"bits": 4, "calibration": "a.txt"}, "Add --effort low"),
     ],
 )
 def test_bad_options_name_the_way_out(llama, options, message):

@@ -36,7 +36,7 @@ def test_two_bits_pass_the_first_verdict_and_fail_the_second(shop, tmp_path):
     report = verify(shop.sound("llama", 2), max_kl=0.3, output=tmp_path)
     assert (report.conversion.passed, report.quantization.passed, report.passed) == (True, False, False)
     assert report.first_divergence is None
-    assert "--method calibrated" in report.verdict
+    assert "--effort low" in report.verdict
 
 
 def test_floats_have_no_quantization_and_a_cast_has_rounding(shop, tmp_path):
