@@ -56,7 +56,6 @@ class _Adviser:
         self.recorded = recorded if isinstance(recorded, dict) else {}
         self.is_calibrated = self.recorded.get("method") == "calibrated"
         self.needs_float32 = not added < min(_GOOD / 2, self.kl / 4)
-        self.correction = 1.0
         self.floor = 0 if self.needs_float32 else added
 
         read = context.read
@@ -102,13 +101,16 @@ class _Adviser:
         good = min(_MARGIN * _GOOD, halved)
         left = 1 if self.is_calibrated else _LEFT_BY_CALIBRATION
         found = [] if self.is_calibrated else self._measured(mixes, good)
-        for most in (halved if math.isfinite(halved) else 4 * good, good):
-            if mix := self._smallest(self._steady(mixes), (most - self.floor) / left):
+        aims = (halved if math.isfinite(halved) else 4 * good, good)
+        for mix in {self._smallest(self._steady(mixes), (most - self.floor) / left) for most in aims}:
+            if mix:
                 effort = self.recorded.get("effort") if self.is_calibrated else "low"
                 options = replace(self._options(mix), method="calibrated", effort=effort)
-                found.append(
-                    self._advice(options, self._plan(options), left * self._corrected(mix), is_estimate=True)
-                )
+                plan = self._plan(options)
+                # What is left once most of the loss is gone was found on few tokens, so it is tried.
+                is_far = not self.is_calibrated and mix.kl < sum(cause.kl for cause in self.causes) / 2
+                kl = (self._tried(plan) if is_far else None) or mix.kl
+                found.append(self._advice(options, plan, left * kl, is_estimate=True))
         unique = {tuple(each.flags): each for each in found if each.kl < self.kl}
         return sorted(unique.values(), key=lambda each: (each.kl > min(_GOOD, self.kl / 2), each.bytes))
 
@@ -117,21 +119,21 @@ class _Adviser:
         for _ in range(2):
             mix = self._smallest(mixes, most - self.floor) or mixes[-1]
             plan = self._plan(options := self._options(mix))
-            widths = {tensor.name: tensor.width for tensor in plan.tensors}
-            if not self.context.parameters.keys() & widths.keys() >= set(self.causes[-1].names):
+            if (kl := self._tried(plan)) is None:
                 return []
-            kl = self.trial.kl(rounding(self.context, widths, FLOAT_DTYPES[plan.config["dtype"]]))
-            advice = self._advice(options, plan, kl * self._scale(self.trial), is_estimate=False)
-            self.correction = (advice.kl - self.floor) / mix.kl if mix.kl and math.isfinite(kl) else 1
+            advice = self._advice(options, plan, kl, is_estimate=False)
             if advice.kl <= _MARGIN * self.kl / 2 or mix is mixes[-1]:
                 break
             most = self.floor + _MARGIN * mix.kl * (most - self.floor) / (advice.kl - self.floor)
         return [advice] if math.isfinite(advice.kl) else []
 
-    def _corrected(self, mix: Mix) -> float:
-        """What is left once a large cause is gone was found on few tokens. The trial knows better."""
-        known = mix.kl / (sum(cause.kl for cause in self.causes) or 1)
-        return mix.kl * self.correction ** (1 - min(known, 1))
+    def _tried(self, plan: Plan) -> float | None:
+        """The KL of plain rounding to the plan's widths. None if the plan has other names than the folder."""
+        widths = {tensor.name: tensor.width for tensor in plan.tensors}
+        if not self.context.parameters.keys() & widths.keys() >= set(self.causes[-1].names):
+            return None
+        kl = self.trial.kl(rounding(self.context, widths, FLOAT_DTYPES[plan.config["dtype"]]))
+        return kl * self._scale(self.trial)
 
     def _mixes(self) -> list[Mix]:
         """Rounding's KL goes with the square of the grid's step. No cause gets fewer bits than it has."""
