@@ -20,7 +20,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(shell find mlx_assay -na
 	@# An old kernel would be loaded in place of a new one, or hide a build that failed.
 	find mlx_assay -name '*.so' -delete
 	@# Python compiles the few modules that are imported. Compiling all would take longer than the rest.
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,vision,bench]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,vision,retrieval,speech,bench]'
 	touch $@
 
 lint: $(INSTALLED)

@@ -36,7 +36,10 @@ def imported_packages():
 
 def test_every_third_party_import_is_declared_and_pinned():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = set(map(project_name, project["dependencies"] + project["optional-dependencies"]["vision"]))
+    extras = [
+        each for name in ("vision", "retrieval", "speech") for each in project["optional-dependencies"][name]
+    ]
+    declared = set(map(project_name, project["dependencies"] + extras)) - {"mlx-assay"}
     providers = packages_distributions()
     undeclared = {
         package

@@ -10,6 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
 from mlx_assay.transforms import Transform
@@ -110,7 +111,7 @@ class Family:
     reference: Callable[[Checkpoint], Any] | None = None
     """The PyTorch model without its weights, where transformers' own is absent or wrong."""
     runtime: Literal["mlx-lm", "mlx-vlm"] | None = "mlx-lm"
-    """The stock package that opens the folder."""
+    """The stock package that writes text with the folder."""
     stock_differences: Callable[[Config], Iterable[Deviation | str]] = lambda config: []
     """Each way in which that package departs from PyTorch on a folder's config. Read it with `deviations`.
 
@@ -125,6 +126,14 @@ class Family:
     """Whether it can be cut into layer ranges: each layer hands the next one array, and nothing else."""
     shards: bool = False
     """Whether tensor parallel can cut it: it is a `CausalLM` whose projections have the usual names."""
+    task: Literal["embedding", "reranking", "speech"] | None = None
+    """What the model is for, if that is not to continue a text. `tasks/task.py` describes each."""
+    json_files: Callable[[Checkpoint, Config], dict[str, Config]] = lambda checkpoint, config: {
+        CONFIG: config
+    }
+    """The JSON files that are written anew, by name, from the source and the plan's config."""
+    weights_file: str | None = None
+    """The one file that holds every weight, for a runtime that knows no shards."""
 
     def deviations(self, config: Config) -> list[Deviation]:
         """How the stock runtime departs from PyTorch on a folder with this config."""

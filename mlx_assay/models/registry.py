@@ -7,6 +7,8 @@ from functools import cache
 from mlx_assay.checkpoint import Config
 from mlx_assay.models import families
 from mlx_assay.models.family import Family, UnknownFamily
+from mlx_assay.models.retrieval.family import retrieval_family
+from mlx_assay.models.speech.family import WHISPER
 from mlx_assay.models.text.stock import text_family
 from mlx_assay.models.vision.stock import vision_family
 
@@ -17,7 +19,7 @@ def own_families() -> dict[str, Family]:
         importlib.import_module(f"{families.__name__}.{module.name}").FAMILY
         for module in pkgutil.iter_modules(families.__path__)
     ]
-    return {model_type: family for family in found for model_type in family.model_types}
+    return {model_type: family for family in (*found, WHISPER) for model_type in family.model_types}
 
 
 def family_for(config: Config) -> Family:
@@ -25,4 +27,9 @@ def family_for(config: Config) -> Family:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise UnknownFamily(model_type)
-    return own_families().get(model_type) or vision_family(config) or text_family(config)
+    return (
+        own_families().get(model_type)
+        or retrieval_family(config)
+        or vision_family(config)
+        or text_family(config)
+    )

@@ -1,6 +1,7 @@
 """Run a lazily loaded stock model with one layer's weights in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,11 +15,14 @@ from mlx.utils import tree_flatten
 
 from mlx_assay.reference.turns import Turns
 from mlx_assay.runtimes.messages import Inputs, Sweep
+from mlx_assay.upstream.mlx.compiling import uncompiled
+from mlx_assay.upstream.mlx.cpu_attention import quick_attention
+from mlx_assay.upstream.mlx.cpu_products import quick_products
 
 # Embeddings of more bytes than this are worth a second load, which frees them while the layers run.
 _LARGE = 1 << 27
 # Each prompt is a greenlet, and so has its own: its tokens, and how many of the last ones get logits.
-_KEPT: ContextVar[tuple[int, int]] = ContextVar("kept")
+_KEPT: ContextVar[tuple[int, int]] = ContextVar("kept", default=(0, 0))
 
 
 @dataclass
@@ -33,6 +37,14 @@ class LoadedFolder:
     def take_model(self) -> nn.Module:
         model, self.first = self.first, None
         return self.load() if model is None else model
+
+
+@contextmanager
+def quick_on_cpu() -> Iterator[None]:
+    """A stock model computes the same in here, and many times faster on a CPU."""
+    products = quick_products() if mx.default_device() == mx.cpu else nullcontext()
+    with uncompiled(), products, quick_attention():
+        yield
 
 
 def block_lists(module: nn.Module, path: str = "") -> Iterator[tuple[str, list[str]]]:
@@ -58,6 +70,13 @@ def run_sweep(
             for at, prompt in enumerate(sweep.prompts)
         ]
     )
+
+
+def run_streamed(
+    folder: LoadedFolder, cast: tuple[tuple[str, ...], str] | None, passes: Sequence[Callable[[], Any]]
+) -> list[Any]:
+    """The results of functions that call the folder's first model. They share each load of a layer."""
+    return _Layers(folder.take_model(), folder, Sweep([], cast), lambda _: None).run(passes)
 
 
 def _forward(
@@ -97,10 +116,11 @@ class _Layers:
             vars(modules[path])["_around"] = partial(self._call, path)
             modules[path].__class__ = _wrapped(modules[path].__class__)
 
-    def run(self, passes: list[Callable[[], None]]) -> None:
-        self._turns.run(passes)
+    def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
+        results = self._turns.run(passes)
         # The model refers to itself, and would keep its embeddings until the next collection.
         self._blank(self._outside)
+        return results
 
     def _call(self, path: str, block: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # What is left unevaluated would keep the weights that it depends on in memory.

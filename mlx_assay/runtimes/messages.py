@@ -42,6 +42,50 @@ class Logits(NamedTuple):
     """`[kept positions, vocabulary]`, in the dtype that the model gave."""
 
 
+class Retrieve(NamedTuple):
+    """Call a function of the card's snippet. The answers are one array for each call, and then `DONE`."""
+
+    device: str
+    snippet: str
+    function: str
+    calls: list[tuple[Any, ...]]
+    wide_calls: list[tuple[Any, ...]]
+    """These follow, with every float weight in float32."""
+
+
+class Spoken(NamedTuple):
+    samples: Any
+    ids: list[int]
+    """The source's prompt and transcript, with its timestamps."""
+    text: list[int]
+    """The transcript's words alone."""
+
+
+class Listen(NamedTuple):
+    """The answers are `Heard` for each clip, `Listened`, and then `DONE`."""
+
+    device: str
+    snippet: str
+    clips: list[Spoken]
+    inputs: Inputs
+    """For the encoder and the decoder apart, in float32."""
+
+
+class Heard(NamedTuple):
+    features: Any
+    """`[mels, frames]`"""
+    logits: Any
+    """On the source's transcript."""
+    tokens: list[int]
+    """Its own transcript."""
+    times: dict[int, float]
+    """When each word of the source's transcript starts, by the place of its first token."""
+
+
+class Listened(NamedTuple):
+    outputs: dict[str, Any]
+
+
 class WeightWanted(NamedTuple):
     name: str
 
@@ -56,3 +100,10 @@ class Raised(NamedTuple):
 
 
 READY, DONE, CLOSE, CLOSED = "ready", "done", "close", "closed"
+
+
+def run_snippet(snippet: str) -> dict[str, Any]:
+    """The names that a card's snippet defines. It is our own code, from `snippets/`."""
+    names: dict[str, Any] = {"__name__": "snippet"}
+    exec(snippet, names)
+    return names

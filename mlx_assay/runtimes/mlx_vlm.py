@@ -1,12 +1,16 @@
-"""Open a folder, and prepare a picture, as a user of mlx-vlm does. Only the worker imports this."""
+"""Open a folder, prepare a picture or embed texts, as a user of mlx-vlm does. Only the worker imports this."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx_vlm import apply_chat_template, load, utils
 
-from mlx_assay.runtimes.layers import LoadedFolder
-from mlx_assay.runtimes.messages import Inputs, Open, Opened
+from mlx_assay.runtimes.layers import LoadedFolder, run_streamed
+from mlx_assay.runtimes.messages import Inputs, Open, Opened, Retrieve, run_snippet
 from mlx_assay.upstream.mlx_vlm.models import prompt_logits
 
 
@@ -32,6 +36,18 @@ def open_folder(request: Open, trusted: bool) -> tuple[LoadedFolder, Opened]:
             if name != "attention_mask" and value is not None
         }
     return LoadedFolder(model, model_alone, _logits), Opened(ids, inputs)
+
+
+def answer(request: Retrieve) -> Iterator[np.ndarray]:
+    def call(function: Any, arguments: tuple[Any, ...]) -> np.ndarray:
+        return np.array(function(*arguments))
+
+    for calls, cast in ((request.calls, None), (request.wide_calls, (("bfloat16", "float16"), "float32"))):
+        if calls:
+            opened = run_snippet(request.snippet)
+            folder = LoadedFolder(opened["model"], lambda: run_snippet(request.snippet)["model"], _logits)
+            passes = [partial(call, opened[request.function], arguments) for arguments in calls]
+            yield from run_streamed(folder, cast, passes)
 
 
 def _logits(model: nn.Module, inputs: Inputs) -> mx.array:

@@ -7,18 +7,26 @@ import os
 import sys
 import threading
 import traceback
-from contextlib import nullcontext
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import mlx.core as mx
 
-from mlx_assay.runtimes.layers import run_sweep
-from mlx_assay.runtimes.messages import CLOSE, CLOSED, DONE, READY, Logits, Open, Raised, Sweep, WeightWanted
-from mlx_assay.upstream.mlx.compiling import uncompiled
-from mlx_assay.upstream.mlx.cpu_attention import quick_attention
-from mlx_assay.upstream.mlx.cpu_products import quick_products
+from mlx_assay.runtimes.layers import quick_on_cpu, run_sweep
+from mlx_assay.runtimes.messages import (
+    CLOSE,
+    CLOSED,
+    DONE,
+    READY,
+    Listen,
+    Logits,
+    Open,
+    Raised,
+    Retrieve,
+    Sweep,
+    WeightWanted,
+)
 
 # MLX keeps freed buffers for reuse, by default without bound.
 _CACHE_BYTES = 1 << 26
@@ -29,14 +37,14 @@ def main(runtime: str, descriptor: str, trusted: str = "") -> None:
     connection = Connection(int(descriptor))
     # Imports make no garbage, and looking for it takes a fifth of their time.
     gc.disable()
-    if runtime == "mlx-lm" and not trusted:
-        # `pip install mlx-lm` brings no PyTorch, and transformers would spend seconds on importing it.
+    if runtime in ("mlx-lm", "mlx-audio") and not trusted:
+        # Neither brings PyTorch when it is installed, and transformers would spend seconds on importing it.
         sys.modules["torch"] = None  # type: ignore[assignment]
     if not trusted:
         from mlx_assay.upstream.transformers.remote_code import forbid_remote_code
 
         forbid_remote_code()
-    opener = importlib.import_module(f"mlx_assay.runtimes.{runtime.replace('-', '_')}").open_folder
+    module = importlib.import_module(f"mlx_assay.runtimes.{runtime.replace('-', '_')}")
     mx.set_cache_limit(_CACHE_BYTES)
     gc.freeze()
     gc.enable()
@@ -48,8 +56,14 @@ def main(runtime: str, descriptor: str, trusted: str = "") -> None:
         try:
             if isinstance(request, Open):
                 mx.set_default_device(getattr(mx, request.device))
-                folder, opened = opener(request, bool(trusted))
+                folder, opened = module.open_folder(request, bool(trusted))
                 connection.send(opened)
+            elif isinstance(request, Retrieve | Listen):
+                mx.set_default_device(getattr(mx, request.device))
+                with quick_on_cpu():
+                    for answer in module.answer(request):
+                        connection.send(answer)
+                connection.send(DONE)
             elif request == CLOSE:
                 folder = None
                 gc.collect()
@@ -70,8 +84,7 @@ def _run(connection: Connection, folder: Any, sweeps: list[Sweep]) -> None:
         connection.send(WeightWanted(name))
         return connection.recv()
 
-    products = quick_products() if mx.default_device() == mx.cpu else nullcontext()
-    with uncompiled(), products, quick_attention():
+    with quick_on_cpu():
         for number, sweep in enumerate(sweeps):
             run_sweep(folder, sweep, partial(answer, number), ask)
     connection.send(DONE)
@@ -83,7 +96,7 @@ def _described(error: BaseException) -> Raised:
     is_ours = module == __name__ or module.startswith("mlx_assay.runtimes.")
     # A config can name a module of the runtime's own, and no installation would bring one that it lacks.
     lacks_package = isinstance(error, ImportError) and not (error.name or "").startswith(
-        ("mlx_lm.", "mlx_vlm.")
+        ("mlx_lm.", "mlx_vlm.", "mlx_audio.")
     )
     is_machines = (
         lacks_package

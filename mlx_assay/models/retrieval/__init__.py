@@ -1,0 +1,1 @@
+"""Embedding models and rerankers: their MLX networks, their PyTorch reference, and their Family."""

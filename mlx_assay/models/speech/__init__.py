@@ -1,0 +1,1 @@
+"""Whisper: its MLX network, its PyTorch reference, and its Family."""
