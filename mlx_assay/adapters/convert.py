@@ -1,11 +1,11 @@
-"""Rewrite an adapter from PEFT's layout into mlx-lm's, or back."""
+"""Rewrite an adapter from PEFT's layout into mlx-lm's, or back, and map it into its base's basis."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from safetensors.numpy import save
 
-from mlx_assay.adapters.mlx_layout import in_mlx_layout
+from mlx_assay.adapters.mlx_layout import in_mlx_layout, naming
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter
 from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS
@@ -16,21 +16,32 @@ from mlx_assay.convert.sources import fitted_adapter, open_weights
 from mlx_assay.convert.write.staging import staged
 from mlx_assay.errors import InputError
 from mlx_assay.models.repairs import moves_in
-from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.adapters import moved_adapter, rebased_adapter, way_into
+from mlx_assay.transforms.basis import Basis, basis_of
 from mlx_assay.transforms.transform import original_config
 
 
 def convert_adapter(source: str | Path, output: Path, base: str | None, layout: str | None) -> str:
     """Returns the layout that was written. The base gives the modules' names, which differ in the two."""
     adapter = open_adapter(source)
-    if layout == adapter.layout:
-        raise InputError(f"{source} is an adapter for {layout} already. Use it as it is.")
+    already = InputError(f"{source} is an adapter for {layout} already. Use it as it is.")
+    if layout == adapter.layout and not (base and layout == "mlx-lm"):
+        raise already
     checkpoint = _open_base(adapter, base)
+    basis = basis_of(checkpoint.source)
+    way = way_into(adapter, basis)
+    if layout == adapter.layout and not way:
+        raise already
+    # PEFT cannot open a folder in another basis, so an adapter is mapped into one for mlx-lm alone.
+    layout = layout or ("mlx-lm" if adapter.layout == "peft" or (basis and way) else "peft")
     with staged(output, "adapter") as stage:
-        (_write_for_mlx_lm if adapter.layout == "peft" else _write_for_peft)(
-            adapter, checkpoint, stage.folder
-        )
-    return "mlx-lm" if adapter.layout == "peft" else "peft"
+        if layout == "mlx-lm":
+            _write_for_mlx_lm(adapter, way, checkpoint, stage.folder)
+        else:
+            _write_for_peft(
+                rebased_adapter(adapter, way_into(adapter, basis, back=True)), checkpoint, stage.folder
+            )
+    return layout
 
 
 def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
@@ -44,15 +55,15 @@ def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
         raise InputError(f"{error} It is the adapter's base model: give a copy of it with --base.") from error
 
 
-def _write_for_mlx_lm(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:
+def _write_for_mlx_lm(adapter: Adapter, way: Basis, checkpoint: Checkpoint, folder: Path) -> None:
     base = open_weights(checkpoint, Options(dequantize=True))
     quantized = bool(checkpoint.config.get("quantization") or checkpoint.config.get("quantization_config"))
-    adapter = moved_adapter(adapter, moves_in(base.config))
+    adapter = rebased_adapter(moved_adapter(adapter, moves_in(base.config)), way)
     config, weights = in_mlx_layout(
         adapter, base.model, base.family.role, lambda name: base.weights[name].read(), quantized=quantized
     )
     (folder / MLX_WEIGHTS).write_bytes(save(weights, {"format": "mlx"}))
-    write_json(folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
+    write_json(folder / ADAPTER_CONFIG, naming(checkpoint.source) | config)
 
 
 def _write_for_peft(adapter: Adapter, checkpoint: Checkpoint, folder: Path) -> None:

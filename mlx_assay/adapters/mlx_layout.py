@@ -13,12 +13,14 @@ from mlx_assay.checkpoint import Config
 from mlx_assay.checkpoint.lora import Adapter, open_adapter
 from mlx_assay.checkpoint.lora.files import Update, is_embedding, is_token_embedding
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
+from mlx_assay.checkpoint.source import Source
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expanded_weight
 from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import moves_in
-from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.adapters import moved_adapter, rebased_adapter, way_into
+from mlx_assay.transforms.basis import Basis, basis_id, basis_of
 
 MERGE_INSTEAD = "Use `mlx-assay adapter merge` instead."
 # How far a row of a base tensor may lie from PEFT's copy of it, relative to its length: a change of dtype,
@@ -31,8 +33,11 @@ class MlxAdapter(NamedTuple):
     weights: dict[str, np.ndarray]
 
 
-def apply_adapter(model: nn.Module, adapter: str | Path) -> None:
-    """Put a PEFT or mlx-lm adapter on a loaded model, in place. The base weights stay as they are."""
+def apply_adapter(model: nn.Module, adapter: str | Path, basis: Basis | None = None) -> None:
+    """Put a PEFT or mlx-lm adapter on a loaded model, in place. The base weights stay as they are.
+
+    `basis` is that of the model's folder. A model from `load_model` knows its own.
+    """
     from mlx_lm.tuner.utils import linear_to_lora_layers
 
     modules = dict(model.named_modules())
@@ -46,6 +51,9 @@ def apply_adapter(model: nn.Module, adapter: str | Path) -> None:
     folder = getattr(model, "folder_config", {})
     role = family_for(folder).role if folder else role_by_name
     fitted = moved_adapter(open_adapter(adapter), moves_in(folder))
+    if basis is None:
+        basis = getattr(model, "read_basis", tuple)()
+    fitted = rebased_adapter(fitted, way_into(fitted, basis))
     config, weights = in_mlx_layout(fitted, model, role, base_weight, quantized=quantized)
     is_dora = config["fine_tune_type"] == "dora"
     linear_to_lora_layers(model, config["num_layers"], config["lora_parameters"], use_dora=is_dora)
@@ -113,6 +121,11 @@ def mlx_config(
         count = max(count, layers.get(layer, 0))
     parameters = {"rank": rank, "scale": scale, "dropout": 0.0, "keys": sorted(keys)}
     return {"fine_tune_type": "lora", "num_layers": count, "lora_parameters": parameters}
+
+
+def naming(folder: Source) -> Config:
+    """How an adapter's config says which model it is for."""
+    return {"model": folder.id, "basis": basis_id(basis_of(folder))}
 
 
 def _weight_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:

@@ -15,13 +15,16 @@ from mlx_assay.checkpoint.lora import Adapter, with_adapter
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job
-from mlx_assay.convert.sources import fitted_adapter, float_source, merged_adapters
+from mlx_assay.convert.sources import fitted_adapter, float_source, mergeable_adapter, merged_adapters
 from mlx_assay.devices.confirm import confirmed_on_cpu
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import logger, notice
-from mlx_assay.models.repairs import unrepaired
+from mlx_assay.models.repairs import moves_in, unrepaired
 from mlx_assay.reference.merges import link_for_peft, load_peft
 from mlx_assay.reference.model import open_reference
+from mlx_assay.transforms.adapters import moved_adapter, way_into
+from mlx_assay.transforms.basis import basis_of
+from mlx_assay.transforms.transform import undoing
 
 _PROBE = "The ferry leaves at 7:45, unless fog closes the harbour.\ndef area(r):\n    return 3.14 * r ** 2"
 _FLOAT32 = np.dtype("float32")
@@ -49,13 +52,16 @@ def check_merge(job: Job, files: Source) -> float | None:
                     "Merge the adapter in PEFT, and convert the result."
                 )
             errors.append(error)
-        base = with_adapter(base, fitted_adapter(adapter, base), _FLOAT32)
+        base = with_adapter(base, mergeable_adapter(adapter, base), _FLOAT32)
     return max(errors, default=None)
 
 
 def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code: bool) -> float | None:
     """The largest difference between float32 logits, or None if PEFT cannot load the adapter."""
-    merged = with_adapter(base, fitted_adapter(adapter, base), _FLOAT32)
+    merged = with_adapter(base, mapped := mergeable_adapter(adapter, base), _FLOAT32)
+    # PEFT cannot change a basis, so it is given the mapped adapter in place of the files.
+    if way_into(adapter, basis_of(base.source)):
+        adapter = replace(moved_adapter(mapped, undoing(moves_in(base.config))), layout="mlx-lm")
     # PEFT knows the model only as it was before any repair.
     base = unrepaired(base)
     adapter = fitted_adapter(adapter, base)

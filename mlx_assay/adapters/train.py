@@ -19,7 +19,7 @@ from mlx_lm.tuner.trainer import default_loss
 
 from mlx_assay import __version__
 from mlx_assay.adapters.data import Encoder, Example, batch_at, examples_sha256, padded, read_splits
-from mlx_assay.adapters.mlx_layout import mlx_config
+from mlx_assay.adapters.mlx_layout import mlx_config, naming
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora.files import ADAPTER_CONFIG, MLX_WEIGHTS
 from mlx_assay.checkpoint.text import check_format, json_sha256, read_json, write_json
@@ -138,7 +138,7 @@ def train_adapter(
             mx.save_safetensors(file, dict(tree_flatten(network.trainable_parameters())))
         role = family_for(checkpoint.config).role
         config = mlx_config(network, role, modules, settings.rank, settings.scale)
-        write_json(stage.folder / ADAPTER_CONFIG, {"model": checkpoint.source.id, **config})
+        write_json(stage.folder / ADAPTER_CONFIG, naming(checkpoint.source) | config)
         trainer.history.write(stage.folder)
     return trainer.history
 

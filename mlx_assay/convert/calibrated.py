@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -15,10 +16,14 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.config import text_section
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job, require_text_model
+from mlx_assay.disk import written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
-from mlx_assay.models.mapping import Span, read_spans
+from mlx_assay.models.mapping import Span, in_basis, read_spans
 from mlx_assay.models.repairs import moves_in
+from mlx_assay.quantize.basis.choose import choose_basis
+from mlx_assay.quantize.basis.learn import Floats
+from mlx_assay.quantize.basis.links import Links, find_links
 from mlx_assay.quantize.calibrate import quantize_model
 from mlx_assay.quantize.calibration.duration import expected_seconds, in_words
 from mlx_assay.quantize.calibration.target import Target
@@ -26,14 +31,23 @@ from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_win
 from mlx_assay.quantize.calibration.workspace import kept_tensors
 from mlx_assay.quantize.effort import EFFORTS
 from mlx_assay.quantize.self_check import on_calibration_device
+from mlx_assay.reference.definition import as_pytorch_types_it
+from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.model import Reference, open_reference
+from mlx_assay.runtimes.layers import block_lists
+from mlx_assay.transforms.basis import BASIS, Basis, Change, encode_basis, read_basis
 from mlx_assay.transforms.moves import Join
+from mlx_assay.upstream.transformers.loading import saved_shapes
 
 _FIRST_ESTIMATE_SECONDS = 20.0
+_BESIDE_DECODER = ("tower", "projector")
 
 
-def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
-    """The codes, scales and biases of each weight that text reaches. They are read from `work`."""
+def calibrate(job: Job, work: Path) -> tuple[dict[str, LazyTensor], list[Change]]:
+    """The weights, with codes, scales and biases for those that text reaches, and the basis that they are in.
+
+    They are read from `work`.
+    """
     folder = work / "calibration"
     folder.mkdir(exist_ok=True)
     # Of several ranks, the first to come does the work.
@@ -51,19 +65,60 @@ def calibrate(job: Job, work: Path) -> dict[str, LazyTensor]:
     if rest := [tensor.module for tensor in affine if tensor.name not in tensors]:
         more = f" and {len(rest) - 1} more" if len(rest) > 1 else ""
         notice(f"Note: calibration does not reach {rest[0]}{more}, so plain rounding is used there.")
-    return tensors
+    basis = read_basis(folder / BASIS) if (folder / BASIS).exists() else []
+    return {**in_basis(job.weights, basis), **tensors}, basis
 
 
 def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torch.device) -> None:
     reference, effort = source_model(job, device), EFFORTS[job.options.effort or "normal"]
-    windows = effort.sample(windows)
+    windows, weights = effort.sample(windows), targets(job)
     tokens, routed = sum(map(len, windows)), text_section(job.checkpoint.config).get("num_experts_per_tok")
-    seconds = expected_seconds(
-        targets(job), tokens, routed if isinstance(routed, int) else None, effort, device
-    )
+    seconds = expected_seconds(weights, tokens, routed if isinstance(routed, int) else None, effort, device)
     notice(f"Calibration will take {in_words(seconds)} on this machine.")
+    if effort.changes_basis:
+        opened = partial(_opened_in, job, saved_shapes(reference.model), device)
+        if not (folder / BASIS).exists():
+            with estimated_progress("Choosing a basis") as advance:
+                basis = choose_basis(opened, _links(job), partial(_floats, job), windows, folder, advance)
+            with written_whole(folder / BASIS) as unfinished:
+                unfinished.write_bytes(encode_basis(basis))
+        reference, weights = opened(read_basis(folder / BASIS))
     with estimated_progress(f"Calibrating on {tokens:,} tokens ({device.type})") as advance:
-        quantize_model(reference, windows, targets(job), folder, advance, effort)
+        quantize_model(reference, windows, weights, folder, advance, effort)
+
+
+def _links(job: Job) -> Links:
+    model, config = job.family.build(job.plan.config), text_section(job.plan.config)
+    stacks = [blocks for path, blocks in block_lists(model) if job.family.role(path) not in _BESIDE_DECODER]
+    blocks = max(stacks, key=len, default=[])
+    inside = tuple(f"{block}." for block in blocks)
+    outside = [tensor for tensor in job.plan.tensors if not tensor.name.startswith(inside)]
+    # A projector writes to the stream and a draft head reads it, and no text would show if those broke.
+    if job.plan.draft or any(tensor.role in _BESIDE_DECODER for tensor in outside):
+        outside = []
+    head = next((tensor.name for tensor in outside if tensor.role == "head" and len(tensor.shape) == 2), None)
+    heads = config.get("num_attention_heads") or config.get("n_head") or 1
+    shared = config.get("num_key_value_heads") or heads
+    counts = (heads, shared) if isinstance(heads, int) and isinstance(shared, int) else (1, 1)
+    return find_links(model, blocks, {tensor.name: tensor.shape for tensor in outside}, head, counts)
+
+
+def _floats(job: Job, basis: Basis) -> Floats:
+    return Floats(in_basis(job.weights, basis), {tensor.name: tensor.dtype for tensor in job.plan.tensors})
+
+
+def _opened_in(
+    job: Job, shapes: dict[str, tuple[int, ...]], device: torch.device, basis: Basis
+) -> tuple[Reference, list[Target]]:
+    """`shapes` are those of PyTorch's checkpoint, into which the changed weights are mapped back."""
+    if basis:
+        weights, source = in_basis(job.weights, basis), job.checkpoint
+        tensors: dict[str, LazyTensor] = dict(weights)
+        if not source.is_mlx:
+            as_folder = replace(source, config=job.plan.config, tensors=tensors, is_mlx=True)
+            tensors = torch_tensors(as_pytorch_types_it(as_folder), shapes)
+        job = replace(job, checkpoint=replace(source, tensors=tensors), weights=weights)
+    return source_model(job, device), targets(job)
 
 
 def text_windows(job: Job) -> list[list[int]]:
@@ -99,7 +154,7 @@ def targets(job: Job) -> list[Target]:
         if len(tensor.shape) in (2, 3)
         and tensor.size
         and job.weights[tensor.name].is_float
-        and tensor.role not in ("tower", "projector")
+        and tensor.role not in _BESIDE_DECODER
         for name, weight in fused.get(tensor.name, {tensor.name: job.weights[tensor.name]}).items()
     ]
 

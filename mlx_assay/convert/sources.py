@@ -45,7 +45,8 @@ from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import Takes, longrope_choice, moves_in, original_context, repaired, retyping
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, FLOAT_MODES, Width
 from mlx_assay.transforms import Transform
-from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.adapters import moved_adapter, rebased_adapter, way_into
+from mlx_assay.transforms.basis import basis_of
 from mlx_assay.transforms.transform import REPAIRED_FROM, moved, undoing
 
 _SIZE = re.compile(r"_size$|_dim$|_rank$|experts$")
@@ -148,7 +149,7 @@ def float_source(
     adapters, notes = _adapters(files, own, options)
     for adapter in adapters:
         # A changed weight loses its codes, and keeps its width.
-        merged = with_adapter(checkpoint, fitted_adapter(adapter, checkpoint), dtype)
+        merged = with_adapter(checkpoint, mergeable_adapter(adapter, checkpoint), dtype)
         checkpoint = replace(merged, packed=checkpoint.packed)
     # A download is held against its hash later. A folder's files can be checked before any work.
     for name in checkpoint.companions if files.revision is None else ():
@@ -156,6 +157,15 @@ def float_source(
     # A folder's record must name what opens this model again, and the base alone would not.
     checkpoint.source.id, checkpoint.source.revision = files.id, files.revision
     return replace(checkpoint, notes=(*checkpoint.notes, *notes))
+
+
+def mergeable_adapter(adapter: Adapter, checkpoint: Checkpoint) -> Adapter:
+    """The adapter for this checkpoint's tensors, and in their basis."""
+    way = way_into(adapter, basis_of(checkpoint.source))
+    # A basis names the tensors of a folder, so the adapter is mapped while it has those.
+    if REPAIRED_FROM in checkpoint.config:
+        return rebased_adapter(fitted_adapter(adapter, checkpoint), way)
+    return fitted_adapter(rebased_adapter(adapter, way), checkpoint)
 
 
 def fitted_adapter(adapter: Adapter, checkpoint: Checkpoint) -> Adapter:

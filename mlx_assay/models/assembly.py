@@ -1,6 +1,7 @@
 """Build the model that a folder's config describes, and give it the folder's weights unread."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,6 +16,7 @@ from mlx_assay.models.mapping import check_fit
 from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.models.registry import family_for, own_families
 from mlx_assay.models.repairs import RIGHT_CONTEXT, repaired
+from mlx_assay.transforms.basis import BASIS, basis_of
 from mlx_assay.transforms.transform import moved
 
 # Only affine scales are floats. The other modes each allow one (bits, group size).
@@ -29,7 +31,10 @@ def lazy_model(checkpoint: Checkpoint) -> nn.Module:
         )
     config, weights = folder_config(checkpoint), lazy_weights(checkpoint)
     if checkpoint.is_mlx:
-        return assemble(config, weights)
+        model = assemble(config, weights)
+        if BASIS in checkpoint.source.files:
+            vars(model)["read_basis"] = partial(basis_of, checkpoint.source)
+        return model
     # A source runs on the definition that its folder would, over its whole context.
     mended = repaired(config, weights, takes=lambda transform: transform.id != RIGHT_CONTEXT)
     weights = moved(weights, mended.moves)

@@ -22,6 +22,7 @@ from mlx_assay.checkpoint.arrays import mlx_dtype, numpy_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.quantized import Packed
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import is_own_fault
+from mlx_assay.transforms.basis import Basis, rebased
 from mlx_assay.upstream.mlx.tracing import graph_events
 
 Sanitize = Callable[[dict[str, mx.array]], dict[str, mx.array]]
@@ -178,6 +179,14 @@ def map_tensors(
                 shape, numpy_dtype(dtype), partial(read_computed, name), sources, None
             )
     return mapped
+
+
+def in_basis(weights: Mapping[str, MappedTensor], basis: Basis) -> dict[str, MappedTensor]:
+    """All the weights, after these changes of basis."""
+    return dict(weights) | {
+        name: MappedTensor(tensor.shape, tensor.dtype, tensor.read_flat, weights[name].sources, None)
+        for name, tensor in rebased(weights, basis).items()
+    }
 
 
 class Misfit(InputError):

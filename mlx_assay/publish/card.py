@@ -28,6 +28,7 @@ from mlx_assay.publish.names import LICENCE, PLOT
 from mlx_assay.publish.repo import retried
 from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.runtimes.memory import GIB, USUAL_CONTEXT, footprint
+from mlx_assay.transforms.basis import BASIS
 from mlx_assay.units import format_bytes
 from mlx_assay.verify.report.schema import Report, SourceName
 
@@ -249,6 +250,7 @@ def write_card(facts: CardFacts, own: Card) -> str:
         report=report,
         plot=facts.has_plot and Markdown(PLOT),
         runtime=shown,
+        has_basis=BASIS in facts.contents.files,
         has_draft=any(map(is_draft_file, facts.contents.files)),
         is_chat=_has_chat_template(facts),
         warnings=report.warnings if report else differences,

@@ -23,6 +23,7 @@ from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.publish.names import CONFIGS, as_config, small_files, strings
 from mlx_assay.publish.upload import File
 from mlx_assay.quantize.kv import setting as kv
+from mlx_assay.transforms.basis import BASIS
 from mlx_assay.verify.report.page import render
 from mlx_assay.verify.report.schema import PAGE, REPORT, GivenFile, Report, SourceName, is_model_file
 
@@ -158,8 +159,8 @@ def gather(
 def _model_files(checkpoint: Checkpoint, hashes: Mapping[str, str]) -> dict[str, File]:
     source, shards = checkpoint.source, set(checkpoint.shard_of.values())
     files = {name: File(source.path(name), hashes[name], source.files[name]) for name in sorted(shards)}
-    draft = sorted(name for name in hashes if is_draft_file(name))
-    files |= {name: File(source.path(name), hashes[name], source.files[name]) for name in draft}
+    whole = sorted(name for name in hashes if is_draft_file(name) or name == BASIS)
+    files |= {name: File(source.path(name), hashes[name], source.files[name]) for name in whole}
     names = small_files(source.files, lambda name: source.path(name).read_bytes())
     if INDEX in source.files and _lists_only(checkpoint.json(INDEX), shards):
         names.append(INDEX)

@@ -15,10 +15,11 @@ from mlx_assay.checkpoint.text import Config, parse_object
 from mlx_assay.convert.record import RECIPE, RECORD, SENSITIVITY
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv import setting as kv
+from mlx_assay.transforms.basis import BASIS
 from mlx_assay.verify.report.schema import PAGE, REPORT
 
 PLOT = "parity.png"
-OURS = (REPORT, PAGE, PLOT, RECORD, RECIPE, SENSITIVITY, kv.PROFILE, kv.PLOT)
+OURS = (REPORT, PAGE, PLOT, RECORD, RECIPE, SENSITIVITY, BASIS, kv.PROFILE, kv.PLOT)
 CONFIGS = (
     *(CONFIG, "generation_config.json", "tokenizer_config.json", "processor_config.json"),
     *("preprocessor_config.json", "video_preprocessor_config.json"),

@@ -4,6 +4,7 @@
 - `rtn`: round to nearest, the default.
 - `calibrate`: the calibrated method, built from `hessian`, `fisher` and `gptq`.
 - `sensitivity` and `allocation`: mixed precision within a budget.
+- `basis/`: the changes of basis of `--effort high`.
 - `calibration/`: the text and the machinery that runs the source.
 - `kv/`: quantized KV caches.
 """

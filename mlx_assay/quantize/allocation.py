@@ -15,8 +15,13 @@ class Choice(NamedTuple):
     loss: float
 
 
-def allocate(choices: Sequence[Sequence[Choice]], budget: int) -> list[int]:
-    """The index to take from each list. The smallest of each must fit the budget together."""
+def allocate(
+    choices: Sequence[Sequence[Choice]], budget: int, nearly_full: float = _NEARLY_FULL
+) -> list[int]:
+    """The index to take from each list. The smallest of each must fit the budget together.
+
+    A plan that takes at least the share `nearly_full` of the budget is preferred to any other.
+    """
     floors = [min(choice.nbytes for choice in options) for options in choices]
     spare = budget - sum(floors)
     unit = max(1, -(-spare // _PARTS))
@@ -39,7 +44,7 @@ def allocate(choices: Sequence[Sequence[Choice]], budget: int) -> list[int]:
                 np.minimum(least[count:], trial, out=least[count:])
 
     # Losses are estimates, so a plan that uses the budget is preferred to one that seems not to need it.
-    start = min(parts, max(0, int(_NEARLY_FULL * budget) - sum(floors)) // unit)
+    start = min(parts, max(0, int(nearly_full * budget) - sum(floors)) // unit)
     used = start + int(least[start:].argmin()) if np.isfinite(least[start:]).any() else int(least.argmin())
     picks = [0] * len(choices)
     for row in reversed(range(len(choices))):

@@ -14,6 +14,7 @@ class Effort(NamedTuple):
     """The places that each end of a group's range is tried at. Every pair is tried."""
     finalists: int
     """The ranges that are then tried with error feedback."""
+    changes_basis: bool = False
 
     def sample(self, windows: list[list[int]]) -> list[list[int]]:
         """Evenly spread over the text."""
@@ -23,5 +24,5 @@ class Effort(NamedTuple):
 
 LOW = Effort(windows=32, length=128, backward_share=0, clips=3, finalists=2)
 NORMAL = Effort(windows=None, length=None, backward_share=0.35, clips=5, finalists=6)
-HIGH = Effort(windows=None, length=None, backward_share=1, clips=10, finalists=32)
+HIGH = Effort(windows=None, length=None, backward_share=1, clips=7, finalists=12, changes_basis=True)
 EFFORTS = {"low": LOW, "normal": NORMAL, "high": HIGH}

@@ -73,8 +73,8 @@ class Hessian:
                 )
         self.counts[expert] += len(vectors)
 
-    def cholesky(self, experts: slice, damping: Damping, group_size: int = 1) -> Cholesky:
-        """Damp these experts' matrices and factor them. Each expert is shrunk towards the mean of all."""
+    def damped(self, experts: slice, damping: Damping) -> Tensor:
+        """These experts' whole matrices. Each expert is shrunk towards the mean of all."""
         sums, counts = self.sums[experts], self.counts[experts].cpu()
         size = sums.shape[-1]
         if len(self.sums) > 1:
@@ -87,6 +87,11 @@ class Hessian:
         diagonal = sums.diagonal(dim1=-2, dim2=-1)
         typical = diagonal.median(-1, keepdim=True).values + 1e-6 * diagonal.mean(-1, keepdim=True)
         diagonal += distrust[:, None, None] * diagonal + damping.typical * typical + _TINY
+        return sums
+
+    def cholesky(self, experts: slice, damping: Damping, group_size: int = 1) -> Cholesky:
+        sums = self.damped(experts, damping)
+        diagonal = sums.diagonal(dim1=-2, dim2=-1)
         # Products that were rounded to bfloat16 can leave a sum just short of positive definite.
         for growth in (0.02, 0.1, 0.5, 2):
             with suppress(torch.linalg.LinAlgError):

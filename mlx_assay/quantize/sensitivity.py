@@ -4,8 +4,9 @@ Rounding error is modelled as uniform noise over one step of the grid. The Krone
 turn that noise into a KL. `allocation.py` then spends a budget by these figures.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +26,27 @@ Sensitivity = dict[str, dict[str, float]]
 _FORWARD = 0.25
 
 
+class Costs(NamedTuple):
+    """An error `e` in a weight adds a KL of about `rows[r] · e² · columns[c]`."""
+
+    rows: Tensor
+    """`[experts, rows]`"""
+    columns: Tensor
+    """`[experts, columns]`"""
+
+
+class Factors(NamedTuple):
+    """What the text shows of one weight."""
+
+    target: Target
+    plain: Costs
+    fed_back: Costs
+    """What is left once error feedback has made up for a part."""
+    inputs: Hessian
+    outputs: Hessian | None
+    """None outside the blocks."""
+
+
 @torch.no_grad()
 def measure(
     reference: Reference,
@@ -35,66 +57,74 @@ def measure(
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each target that the text reaches. `folder` takes the activations meanwhile."""
     with spot_checks(reference.device):
-        return _measure(reference, windows, targets, folder, advance)
+        return {
+            name: _sensitivity(factors, reference.device)
+            for block in weight_factors(reference, windows, targets, folder, advance)
+            for name, factors in block.items()
+        }
 
 
-def _measure(
+def _sensitivity(factors: Factors, device: torch.device) -> Sensitivity:
+    experts, height, width = factors.target.shape
+    methods = {"rtn": factors.plain, "calibrated": factors.fed_back}
+    sizes = [size for size in AFFINE_GROUPS if width % size == 0]
+    totals = {method: {str(size): 0.0 for size in sizes} for method in methods}
+    for expert, some in ((expert, some) for expert in range(experts) for some in slabs(height, width)):
+        weights = factors.target.read_rows(expert * height + some.start, expert * height + some.stop, device)
+        for size in sizes:
+            groups = weights.unflatten(-1, (-1, size))
+            # An error is uniform over a step.
+            squares = (groups.amax(-1) - groups.amin(-1)).square() / 12
+            for method, (rows, columns) in methods.items():
+                # MPS has sorted strided views as if they were contiguous (pytorch issue 175187).
+                ranked = columns[expert].contiguous().view(-1, size).sort(descending=True).values
+                if method == "calibrated":
+                    # A fitted grid puts a level on the one weight of a group that outweighs the rest.
+                    ranked[..., 0] = ranked[..., 1]
+                totals[method][str(size)] += float(rows[expert, some] @ squares @ ranked.sum(-1))
+    return totals
+
+
+def weight_factors(
     reference: Reference,
     windows: list[list[int]],
     targets: Sequence[Target],
     folder: Path,
     advance: Callable[[float], None],
-) -> dict[str, Sensitivity]:
-    device = reference.device
-    replay = Replay(reference, windows, Workspace(folder, device), lambda share: advance(_FORWARD * share))
+) -> Iterator[dict[str, Factors]]:
+    """By name, for each block from the last to the first, and then for the weights outside them."""
+    work = Workspace(folder, reference.device)
+    replay = Replay(reference, windows, work, lambda share: advance(_FORWARD * share))
     head = HeadFisher(replay, len(replay.batches))
-    results: dict[str, Sensitivity] = {}
-
-    def add(name: str, weights: Tensor, costs: dict[str, tuple[Tensor, Tensor]]) -> None:
-        """`[stack, rows, columns]`, and for each method the cost of an error by row and by column."""
-        totals = results.setdefault(name, {method: {} for method in costs})
-        for size in (size for size in AFFINE_GROUPS if weights.shape[-1] % size == 0):
-            groups = weights.unflatten(-1, (-1, size))
-            # An error is uniform over a step, and the KL is half of the quadratic form.
-            squares = (groups.amax(-1) - groups.amin(-1)).square() / (12 * 2 * replay.tokens)
-            for method, (rows, columns) in costs.items():
-                # MPS has sorted strided views as if they were contiguous (pytorch issue 175187).
-                ranked = columns.contiguous().unflatten(-1, (-1, size)).sort(descending=True).values
-                if method == "calibrated":
-                    # A fitted grid puts a level on the one weight of a group that outweighs the rest.
-                    ranked[..., 0] = ranked[..., 1]
-                loss = rows[:, None] @ squares @ ranked.sum(-1, keepdim=True)
-                totals[method][str(size)] = totals[method].get(str(size), 0.0) + float(loss.sum())
-
+    # The KL is half of the quadratic form.
+    unit = 2 * replay.tokens
     for layer in reversed(replay.layers):
-        present = {target.name: target for target in in_layer(targets, layer)}
+        present, found = {target.name: target for target in in_layer(targets, layer)}, {}
         factors = block_factors(replay, layer, list(present.values()), head.gradients, with_inputs=True)
         for group, inputs in factors.inputs.items():
-            names = [name for name in group if name in factors.outputs]
+            outputs = {name: factors.outputs[name] for name in group if name in factors.outputs}
             # The targets of one product share its inputs, whose weights count all of their gradients.
-            diagonals = torch.cat([_diagonal(factors.outputs[name]) for name in names], 1)
-            whole = diagonals.sum(1, keepdim=True) + 1e-30
-            for experts in inputs.slabs(present[names[0]].shape[1]):
-                plain, left = _costs(inputs, experts, INPUT_DAMPING)
-                for name in names:
-                    rows = _costs(factors.outputs[name], experts, OUTPUT_DAMPING)
-                    plain_rows, left_rows = (cost / whole[experts] for cost in rows)
-                    costs = {"rtn": (plain_rows, plain), "calibrated": (left_rows, left)}
-                    add(name, present[name].read(experts, device), costs)
+            whole = torch.cat(list(map(_diagonal, outputs.values())), 1).sum(1, keepdim=True) + 1e-30
+            columns = _costs(inputs, INPUT_DAMPING)
+            for name, fisher in outputs.items():
+                rows = (cost / (whole * unit) for cost in _costs(fisher, OUTPUT_DAMPING))
+                plain, fed_back = map(Costs, rows, columns)
+                found[name] = Factors(present[name], plain, fed_back, inputs, fisher)
+        yield found
         advance((1 - _FORWARD) / len(replay.layers))
-    for target, columns, shares, _ in head.tables(in_layer(targets, None), head.gradients):
-        plain, left = _costs(columns, slice(0, 1), TABLE_DAMPING)
-        for some in slabs(*target.shape[1:]):
-            costs = {"rtn": (shares[None, some], plain), "calibrated": (shares[None, some], left)}
-            add(target.name, target.read_rows(some.start, some.stop, device)[None], costs)
-    return results
+    found = {}
+    for target, hessian, shares, _ in head.tables(in_layer(targets, None), head.gradients):
+        plain, fed_back = (Costs(shares[None] / unit, cost) for cost in _costs(hessian, TABLE_DAMPING))
+        found[target.name] = Factors(target, plain, fed_back, hessian, None)
+    yield found
 
 
 def _diagonal(hessian: Hessian) -> Tensor:
     return hessian.sums.diagonal(dim1=-2, dim2=-1).flatten(1)
 
 
-def _costs(hessian: Hessian, experts: slice, damping: Damping) -> tuple[Tensor, Tensor]:
+def _costs(hessian: Hessian, damping: Damping) -> tuple[Tensor, Tensor]:
     """The cost of a unit error in each row or column: under plain rounding, and with error feedback."""
-    plain = _diagonal(hessian)[experts]
-    return plain, hessian.cholesky(experts, damping).costs.view_as(plain).minimum(plain)
+    plain = _diagonal(hessian)
+    pivots = [hessian.cholesky(experts, damping).costs for experts in hessian.slabs(plain.shape[1])]
+    return plain, torch.cat(pivots).view_as(plain).minimum(plain)

@@ -14,6 +14,7 @@ from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.devices.mlx_gpu import uses_gpu
 from mlx_assay.devices.torch_gpu import half_the_threads
+from mlx_assay.errors import InputError
 from mlx_assay.models.family import Deviation
 from mlx_assay.models.registry import family_for
 from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
@@ -49,7 +50,7 @@ from mlx_assay.verify.report.schema import (
 from mlx_assay.verify.weights.audit import Match, audit
 from mlx_assay.verify.weights.fit import fit_parameters
 
-_SMALL_WEIGHTS = 500_000_000
+SMALL_WEIGHTS = 500_000_000
 
 
 @dataclass
@@ -63,6 +64,10 @@ class Context:
     loss_shares: list[LossShare] = field(default_factory=list)
     behaviour: dict[str, Skill] | None = None
     _stock: StockRun | None = None
+
+    def __post_init__(self) -> None:
+        if self.options.audio:
+            raise InputError("This model takes no sound. Leave out --audio.")
 
     @property
     def has_started(self) -> bool:
@@ -158,7 +163,9 @@ class Context:
 
     @cached_property
     def expected(self) -> Expected:
-        return Expected(self.pair.source.checkpoint, self.cache, self.options.trust_remote_code)
+        return Expected(
+            self.pair.source.checkpoint, self.cache, self.options.trust_remote_code, self.pair.basis
+        )
 
     @cached_property
     def reference(self) -> ReferenceResults:
@@ -169,7 +176,7 @@ class Context:
 
         With a larger one it waits for PyTorch, which takes the most memory and every core.
         """
-        if self.pair.weight_count <= _SMALL_WEIGHTS:
+        if self.pair.weight_count <= SMALL_WEIGHTS:
             self._start_stock(after)
 
     def _start_stock(self, after: "Context | None" = None) -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,13 +13,14 @@ from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert import budget as measurements
 from mlx_assay.convert import convert
 from mlx_assay.convert.api import plan_job
-from mlx_assay.convert.options import Options
+from mlx_assay.convert.options import EFFORTS, Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import block_number
 from mlx_assay.quantize import calibrate
 from mlx_assay.quantize.calibration.text import read_passages
 from mlx_assay.quantize.calibration.workspace import Workspace
+from mlx_assay.transforms.basis import BASIS, encode_basis, read_basis
 from mlx_assay.verify import verify
 from tests import tiny
 from tests.models.vision.made import save_phi3_v
@@ -61,16 +63,15 @@ def kl(source, *folders):
 def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, tmp_path, capsys):
     source = tiny.save_model(tmp_path / "source", model_type, **config)
     plain = convert(source, tmp_path / "plain", bits=3)
-    low, normal = (
-        convert(source, tmp_path / e, bits=3, effort=e, calibration=text) for e in ("low", "normal")
-    )
+    low, normal, high = (convert(source, tmp_path / e, bits=3, effort=e, calibration=text) for e in EFFORTS)
     notices = capsys.readouterr().err
     assert "does not reach" not in notices
     assert re.search("will take .* on this machine.*Calibrating", notices, re.DOTALL)
-    assert low.bytes == normal.bytes == plain.bytes
-    losses = kl(source, plain.folder, low.folder, normal.folder)
+    assert low.bytes == normal.bytes == high.bytes == plain.bytes
+    losses = kl(source, plain.folder, low.folder, normal.folder, high.folder)
     assert losses[2] < 0.4 * losses[0]
-    assert losses[2] < losses[1] < 0.6 * losses[0]
+    assert losses[3] < losses[2] < losses[1] < 0.6 * losses[0]
+    print("LOSSES", losses)
 
 
 def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_path, monkeypatch):
@@ -112,6 +113,29 @@ def test_a_stopped_low_run_goes_on_to_the_same_bytes(llama, text, tmp_path, monk
         convert(llama, tmp_path / "resumed", **options)
     assert convert(llama, tmp_path / "resumed", **options).files == whole.files
     assert (kept.count(0), kept.count(1)) == (7, 10)
+
+
+def test_a_stopped_high_run_keeps_its_basis_which_verify_replays(llama, text, tmp_path, monkeypatch):
+    options = {"bits": 4, "effort": "high", "calibration": text}
+    whole = convert(llama, tmp_path / "whole", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(calibrate, "quantize_block", Mock(side_effect=KeyboardInterrupt))
+        convert(llama, tmp_path / "resumed", **options)
+    monkeypatch.setattr("mlx_assay.convert.calibrated.choose_basis", None)
+    assert convert(llama, tmp_path / "resumed", **options).files == whole.files
+    assert [transform["id"] for transform in read_record(whole.folder).transforms] == ["basis"]
+    report = verify(whole.folder)
+    assert report.passed
+    assert BASIS in report.files
+    assert all(layer.conversion < 1e-5 and layer.accumulated < 0.3 for layer in report.layers)
+    # This leaves the weights as near to the replayed source's as they were, so only PyTorch can show it.
+    *basis, last = read_basis(whole.folder / BASIS)
+    lopsided = last._replace(values=last.values * 0 + 1.01, sides=last.sides[:1])
+    (whole.folder / BASIS).write_bytes(encode_basis([*basis, last, lopsided]))
+    assert not verify(whole.folder).passed
+    (whole.folder / BASIS).unlink()
+    with pytest.raises(InputError, match=f"lost its {BASIS}"):
+        verify(whole.folder)
 
 
 def test_rules_keep_their_floats_and_modes(mixtral, text, tmp_path):

@@ -31,6 +31,8 @@ from mlx_assay.convert.write.tokenizer import add_tokenizer_json
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
+from mlx_assay.models.vision.settings import completed_settings
+from mlx_assay.transforms.basis import BASIS, CHANGED_BASIS, Basis, basis_of, encode_basis
 from mlx_assay.transforms.tokenizer import TOKENIZER_CONFIG, kept_tokenizer_class
 from mlx_assay.units import format_bytes
 
@@ -41,13 +43,13 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
         ranks.agree(_facts(job))
     fingerprint = ranks.from_leader(job.fingerprint())
 
-    def write_weights(stage: Stage) -> Hashes:
+    def write_weights(stage: Stage) -> tuple[Hashes, Basis]:
         by_source_file = streamed or ranks.size > 1
         steps = (
             steps_by_source_file(job.plan, job.weights, job.checkpoint.shard_of) if by_source_file else None
         )
-        weights = _final_weights(job, stage.work)
-        return write_weight_files(job.plan, weights, stage, f"Writing {output}", steps, ranks)
+        weights, basis = _final_weights(job, stage.work)
+        return write_weight_files(job.plan, weights, stage, f"Writing {output}", steps, ranks), basis
 
     if not ranks.leads:
         if ranks.from_leader(None):
@@ -69,9 +71,9 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
             if ranks.size == 1 and not streamed:
                 _require_space_for_source(job.checkpoint, stage, needed)
             ranks.from_leader(True)
-            hashes = write_weights(stage)
+            hashes, basis = write_weights(stage)
             hashes.files.update(_write_draft(job, stage))
-            record = finish_folder(job, stage.folder, hashes)
+            record = finish_folder(job, stage.folder, hashes, basis)
     ranks.from_leader(asdict(record))
     return record
 
@@ -110,13 +112,17 @@ def _facts(job: Job) -> dict[str, Any]:
     return options | checkpoint_facts(job.checkpoint) | {"the plan": short_hash(repr(job.plan).encode())}
 
 
-def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
+def finish_folder(job: Job, folder: Path, weights: Hashes, basis: Basis = ()) -> Record:
     """Add all but the weights. The config comes last, so that no runtime opens an unfinished folder."""
     write_companions(job.checkpoint, job.plan, folder)
     small_files = [INDEX, CONFIG, *job.plan.companions, *add_tokenizer_json(job.checkpoint, job.plan, folder)]
     if job.plan.sensitivity:
         write_json(folder / SENSITIVITY, job.plan.sensitivity)
         small_files.append(SENSITIVITY)
+    # A source that is in another basis than its original passes that on, for the original's adapters.
+    if changes := [*basis_of(job.checkpoint.source), *basis]:
+        (folder / BASIS).write_bytes(encode_basis(changes))
+        small_files.append(BASIS)
     write_json(folder / CONFIG, job.plan.config)
     hashes = weights.files | {name: file_sha256(folder / name) for name in small_files}
     source = job.checkpoint.source
@@ -128,7 +134,7 @@ def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
         job.fingerprint(),
         hashes,
         job.options.method,
-        [transform.as_json() for transform in job.plan.transforms],
+        [transform.as_json() for transform in (*job.plan.transforms, *([CHANGED_BASIS] if basis else []))],
         weights.tensors,
         rounding_device(),
     )
@@ -136,17 +142,18 @@ def finish_folder(job: Job, folder: Path, weights: Hashes) -> Record:
     return record
 
 
-def _final_weights(job: Job, work: Path) -> Mapping[str, LazyTensor]:
-    """The source's weights, with whatever a method other than rounding has made of them."""
+def _final_weights(job: Job, work: Path) -> tuple[Mapping[str, LazyTensor], Basis]:
+    """The source's weights, with whatever a method other than rounding has made of them, and their basis."""
     if job.options.method == "rtn":
-        return job.weights
+        return job.weights, ()
     from mlx_assay.convert.calibrated import calibrate
 
-    return {**job.weights, **calibrate(job, work)}
+    return calibrate(job, work)
 
 
 def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
-    """Copy the tokenizer and other small files. Only a harmful BOM, stop ids and a class may change."""
+    """Copy the tokenizer and other small files. A harmful BOM goes, and what a runtime needs is added."""
+    completed = completed_settings(checkpoint)
     for name in plan.companions:
         source, target = checkpoint.source.path(name), folder / name
         check_companion(checkpoint.source, name)
@@ -156,6 +163,8 @@ def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
             write_json(target, settings | {EOS_KEY: eos_ids(settings) + hidden})
         elif name == TOKENIZER_CONFIG and (changed := kept_tokenizer_class(checkpoint, plan.config)):
             write_json(target, checkpoint.json(name) | changed)
+        elif name in completed:
+            write_json(target, completed[name])
         elif has_harmful_bom(checkpoint.source, name):
             target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
         else:

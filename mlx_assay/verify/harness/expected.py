@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from itertools import takewhile
 
+import numpy as np
+
 from mlx_assay import __version__
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.text import json_sha256
@@ -12,15 +14,33 @@ from mlx_assay.devices.torch_gpu import CPU, offered_gpu, trusted_device
 from mlx_assay.errors import InputError
 from mlx_assay.reference.cache import FROM_GPU, Arrays, ReferenceCache
 from mlx_assay.tasks.probes import Recording
+from mlx_assay.transforms.basis import Basis, in_stream
 
 FORMAT = 2
+
+
+class _InBasis(Arrays):
+    """The reference's results, with the states between its blocks as a folder in another basis has them."""
+
+    def __init__(self, arrays: Arrays, basis: Basis) -> None:
+        super().__init__(arrays.folder)
+        self._basis = basis
+
+    def __contains__(self, name: str) -> bool:
+        return not name.startswith("inside.") and super().__contains__(name)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = super().__getitem__(name)
+        return in_stream(array, self._basis) if name.startswith("layer.") else array
 
 
 class Expected:
     """The reference's results for one source. PyTorch runs only for those that the cache lacks."""
 
-    def __init__(self, source: Checkpoint, cache: ReferenceCache, trust_remote_code: bool) -> None:
-        self._source, self._cache, self._trusted = source, cache, trust_remote_code
+    def __init__(
+        self, source: Checkpoint, cache: ReferenceCache, trust_remote_code: bool, basis: Basis = ()
+    ) -> None:
+        self._source, self._cache, self._trusted, self._basis = source, cache, trust_remote_code, basis
         self._key = [FORMAT, __version__, version("torch"), version("transformers"), source.fingerprint()]
         self._key.append(source.config)
         self._prefix = "" if trusted_device(0) == CPU else FROM_GPU
@@ -35,7 +55,8 @@ class Expected:
         }
         if missing:
             self._record(missing)
-        return [arrays for key in keys if (arrays := self._cache.get(key))]
+        found = [arrays for key in keys if (arrays := self._cache.get(key))]
+        return [_InBasis(arrays, self._basis) for arrays in found] if self._basis else found
 
     def _record(self, requests: dict[str, Recording]) -> None:
         # transformers' models take seconds to import, which a full cache spares.

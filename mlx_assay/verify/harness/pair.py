@@ -12,6 +12,7 @@ import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
 from mlx_assay.checkpoint.config import CONTEXT_LIMIT, context_length, is_length
+from mlx_assay.checkpoint.formats.sentence import with_task_of
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.convert.options import WHOLE_CONTEXT, Options
@@ -20,10 +21,11 @@ from mlx_assay.convert.sources import SourceModel, float_source, map_checkpoint
 from mlx_assay.errors import InputError
 from mlx_assay.models.assembly import with_head_settled
 from mlx_assay.models.family import Role
-from mlx_assay.models.mapping import MappedTensor, map_tensors
+from mlx_assay.models.mapping import MappedTensor, in_basis, map_tensors
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import Takes
 from mlx_assay.transforms import Transform
+from mlx_assay.transforms.basis import BASIS, CHANGED_BASIS, Basis, basis_of
 from mlx_assay.upstream.source_text import transformers_defaults
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition
 from mlx_assay.verify.harness.parameters import Parameter, as_parameter
@@ -40,6 +42,8 @@ class ModelPair:
     """In float32, with any adapter merged and the folder's transforms replayed, under MLX's names."""
     files: Source
     """The source as it is stored."""
+    basis: Basis = ()
+    """From the source's basis to the folder's. The twin runs in it, so a wrong one fails against PyTorch."""
 
     def role(self, path: str) -> Role:
         return self.source.family.role(path)
@@ -147,9 +151,14 @@ def open_pair(folder: Checkpoint, source: Source) -> ModelPair:
     # In float32, decoding a quantized source and merging an adapter round nothing away.
     options = Options(dtype="float32", adapter=recorded.get("adapter"), model_type=recorded.get("model_type"))
     checkpoint = float_source(source, None, options)
-    return ModelPair(
-        folder, map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options)), source
-    )
+    folder = with_task_of(folder, checkpoint.config)
+    model = map_checkpoint(checkpoint, *_as_converted(folder, record, checkpoint, options))
+    basis = basis_of(folder.source)[len(basis_of(checkpoint.source)) :]
+    if not basis and record and any(each.get("id") == CHANGED_BASIS.id for each in record.transforms):
+        raise InputError(
+            f"{folder.source.id} has lost its {BASIS}. Put that back, or convert the model again."
+        )
+    return ModelPair(folder, model._replace(weights=in_basis(model.weights, basis)), source, basis)
 
 
 def _as_converted(

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from mlx_assay.checkpoint.companions import is_companion
+from mlx_assay.checkpoint.formats.sentence import is_dense_file
 from mlx_assay.checkpoint.source import FolderSource, Source, is_draft_file
 from mlx_assay.checkpoint.text import check_format, read_json
 from mlx_assay.convert.record import RECORD, SENSITIVITY, file_sha256
@@ -15,24 +16,17 @@ from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.kv.profile.loss import KVLoss
 from mlx_assay.quantize.kv.setting import PROFILE
+from mlx_assay.tasks.task import TEXT, Grade, Task, TaskName, task_named
+from mlx_assay.transforms.basis import BASIS
 
 REPORT = "parity.json"
 PAGE = "parity.html"
 FORMAT = 2
-DEFAULT_MAX_KL = 0.75
-FLOAT_MAX_KL = 0.03
-"""The default for a folder with no quantized weight. Such a KL raises the perplexity by about 3%."""
+DEFAULT_MAX_KL, FLOAT_MAX_KL, GRADES = TEXT.limit, TEXT.float_limit, TEXT.grades
+NEVER_RUN = ("swift", "mlx-whisper")
+"""Runtimes that are judged by what their loaders read."""
 NOISE_KL = 1e-6
 """float32's own rounding stays below this."""
-Grade = Literal["excellent", "good", "fair", "poor"]
-GRADES: dict[Grade, float] = {"excellent": 0.01, "good": 0.1, "fair": 0.25}
-"""The highest KL of each."""
-_MEANINGS: dict[Grade, str] = {
-    "excellent": "It can hardly be told from its source.",
-    "good": "It is close to its source, and fit for everyday use.",
-    "fair": "It is noticeably worse than its source, most of all on long or exact work.",
-    "poor": "It often chooses other words than its source, so expect worse answers.",
-}
 _HUB_CACHE_FOLDER = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/([0-9a-f]{40})")
 
 
@@ -67,6 +61,7 @@ class VerifySettings(BaseModel):
     image: GivenFile | None = None
     long: bool = False
     behaviour: bool = False
+    audio: GivenFile | None = None
 
     @property
     def has_own_limit(self) -> bool:
@@ -195,10 +190,11 @@ class Advice(BaseModel):
     bytes: int
     estimated: bool = False
     """True for calibration, which is too slow to try. Else the KL was measured."""
+    measure: str = "KL"
 
     @property
     def words(self) -> str:
-        return f"KL {f'about {self.kl:.2g}, estimated' if self.estimated else f'{self.kl:.2g}, measured'}"
+        return f"{self.measure} {f'about {self.kl:.2g}, estimated' if self.estimated else f'{self.kl:.2g}, measured'}"
 
 
 class LossShare(BaseModel):
@@ -263,7 +259,7 @@ class Report(BaseModel):
     versions: dict[str, str] = {}
 
     # Format 1 has none of these.
-    task: Literal["text", "vision", "clip", "embedding", "reranking", "speech"] | None = None
+    task: TaskName | None = None
     grade: Grade | None = None
     runtimes: dict[str, RuntimeVerdict] = {}
     as_run: AsRun | None = None
@@ -274,6 +270,18 @@ class Report(BaseModel):
     draft_agreement: float | None = None
     """The share of positions at which the folder's draft head drafts the token that the source's does."""
     behaviour: dict[str, Skill] | None = None
+    figures: dict[str, float] = {}
+    """The further measures of the task, as it is run."""
+
+    @property
+    def kind(self) -> Task:
+        return task_named(self.task)
+
+    @property
+    def shown_figures(self) -> dict[str, str]:
+        """By their labels."""
+        known = ((name, *self.kind.figures[name]) for name in self.figures if name in self.kind.figures)
+        return {label: format(self.figures[name], spec) for name, label, spec in known}
 
     @property
     def limit(self) -> float:
@@ -282,7 +290,7 @@ class Report(BaseModel):
     @property
     def stock_runtimes(self) -> dict[str, RuntimeVerdict]:
         """Those that were run on the folder."""
-        others = ("mlx-assay", "swift")
+        others = ("mlx-assay", *NEVER_RUN)
         return {
             name: each
             for name, each in self.runtimes.items()
@@ -309,16 +317,12 @@ class Report(BaseModel):
         """None if the conversion is wrong, since the grade then says nothing."""
         if not (self.grade and self.conversion.passed):
             return None
-        return _MEANINGS[self.grade]
+        return self.kind.meanings[self.grade]
 
     def changed_files(self, folder: Path) -> list[str]:
         """The files that affect the model and were changed, added or removed since this report."""
         now = file_hashes(FolderSource(folder))
         return sorted(name for name in now | self.files if now.get(name) != self.files.get(name))
-
-
-def grade_of(kl: float) -> Grade:
-    return next((grade for grade, most in GRADES.items() if kl <= most), "poor")
 
 
 def is_within(kl: float, limit: float) -> bool:
@@ -339,12 +343,14 @@ def read_report(folder: str | Path) -> Report | None:
 
 
 def is_model_file(name: str) -> bool:
-    """Whether a runtime may read it: weights, JSON settings, tokenizer, templates and licence."""
+    """Whether a runtime or an adapter may need it: weights, settings, tokenizer, templates and licence."""
     is_read = name.endswith((".safetensors", ".json")) and "/" not in name and name[0] != "."
     return (
         (is_read and name not in (REPORT, RECORD, PROFILE, SENSITIVITY))
         or is_companion(name)
         or is_draft_file(name)
+        or is_dense_file(name)
+        or name == BASIS
     )
 
 
