@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -112,11 +112,19 @@ def model_inside(source: Source) -> Source:
         )
     if not folders:
         return source
-    return (
-        FolderSource(source.folder / folders[0])
-        if isinstance(source, FolderSource)
-        else Subfolder(source, folders[0])
-    )
+    if not isinstance(source, FolderSource):
+        return Subfolder(source, folders[0])
+    alone = FolderSource(source.folder / folders[0])
+    if _has_tokenizer(alone.files) or not _has_tokenizer(source.files):
+        return alone
+    shared = Subfolder(FolderSource(source.folder, folders[0]), folders[0])
+    # The subfolder's own path would open the model again without its tokenizer.
+    shared.id = source.id
+    return shared
+
+
+def _has_tokenizer(names: Iterable[str]) -> bool:
+    return any(name == "tokenizer.json" or is_vocabulary(name) for name in names)
 
 
 class Subfolder:
@@ -128,7 +136,7 @@ class Subfolder:
         own = {name.removeprefix(f"{folder}/"): name for name in repo.files if name.startswith(f"{folder}/")}
         if not own:
             raise InputError(f"{repo.id} has no folder {folder}. Check the spelling.")
-        has_tokenizer = any(name == "tokenizer.json" or is_vocabulary(name) for name in own)
+        has_tokenizer = _has_tokenizer(own)
         shared = [name for name in repo.files if is_companion(name) and name != "generation_config.json"]
         self._names = {name: name for name in shared if is_licence(name) or not has_tokenizer} | own
         self.files = {name: repo.files[path] for name, path in self._names.items()}

@@ -11,6 +11,8 @@ from mlx_assay.disk import is_metadata
 DRAFT_FOLDER = "mtp"
 """Where a converted folder keeps its draft head. No stock runtime looks for the model's weights there."""
 
+STEP_FOLDER = r"\d{1,3}_(?:Pooling|Dense|Normalize|LogitScore)"
+"""The pattern of a folder in which sentence-transformers keeps a step that follows the network."""
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 _HASHED_BYTES = 1 << 25
 _MILLISECOND = 1_000_000
@@ -59,12 +61,15 @@ def sample_digest(path: Path) -> bytes:
 
 
 class FolderSource:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, inner: str = DRAFT_FOLDER) -> None:
+        """The files of the subfolder `inner` are listed too."""
         self.folder = folder.resolve()
         self.id = str(self.folder)
         self.revision: str | None = None
         entries = [*self.folder.iterdir(), *self.folder.glob("additional_chat_templates/*")]
-        entries += self.folder.glob(f"{DRAFT_FOLDER}/*")
+        entries += (self.folder / inner).glob("*")
+        steps = [entry for entry in entries if re.fullmatch(STEP_FOLDER, entry.name)]
+        entries += (file for step in steps for file in step.glob("*"))
         self.files = {
             self._name(entry): entry.stat().st_size
             for entry in sorted(entries)

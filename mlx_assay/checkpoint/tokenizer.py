@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer, chat template and stop ids."""
 
 import json
+import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,14 +72,20 @@ def load_tokenizer(folder: str | Path, *, trust_remote_code: bool = False) -> An
     # The tokenizers library raises plain Exception for a damaged file.
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load the tokenizer in {folder}: {cause} Copy in the source's files."
-        ) from error
+        # A vocabulary may need a package, which transformers then names.
+        way_out = "" if "pip install" in cause else " Copy in the source's files."
+        raise InputError(f"Cannot load the tokenizer in {folder}: {cause}{way_out}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InputError(f"{folder} has no tokenizer. Copy in the source's tokenizer files.")
     if {"vision_config", "img_processor"} & config.keys():
         adopt_processor_template(tokenizer, Path(folder))
     return tokenizer
+
+
+def decoded_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    """An embedding may have more rows than there are tokens. Tokenizers written in Python raise on those."""
+    size = math.inf if tokenizer.is_fast else len(tokenizer)
+    return tokenizer.decode([token for token in ids if token < size])
 
 
 def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> frozenset[int]:

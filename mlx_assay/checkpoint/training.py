@@ -38,8 +38,12 @@ def refuse_ungathered(tensors: Mapping[str, LazyTensor]) -> None:
         is_matrix = re.search(r"(_proj|embed_tokens|lm_head|wte|c_attn|lora_[AB](\.\w+)?)\.weight$", name)
         is_flat = len(tensor.shape) == 1 and (is_matrix or (not tensor.size and name.endswith(".weight")))
         if is_flat or re.search(r"(^|\.)_?flat_param(_\d+)?$", name):
-            raise InputError(
-                f"The weights were never gathered from the ranks that trained them: {name} has the shape "
-                f"{list(tensor.shape)}.\nSave a full state dict, with DeepSpeed's zero_to_fp32.py or "
-                "stage3_gather_16bit_weights_on_model_save, or FSDP's FULL_STATE_DICT."
-            )
+            raise ungathered(f"{name} has the shape {list(tensor.shape)}")
+
+
+def ungathered(sign: str) -> InputError:
+    return InputError(
+        f"The weights were never gathered from the ranks that trained them: {sign}.\n"
+        "Save a full state dict, with DeepSpeed's zero_to_fp32.py or "
+        "stage3_gather_16bit_weights_on_model_save, or FSDP's FULL_STATE_DICT."
+    )

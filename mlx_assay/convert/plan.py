@@ -61,6 +61,8 @@ class Plan:
     """The changes to the source's config and tensors, in order. `config` and `tensors` show the result."""
     draft: "Plan | None" = None
     """The multi-token prediction head, which is a folder of its own inside this one."""
+    weights_file: str | None = None
+    """The one file that holds every tensor, in place of shards."""
 
     @property
     def nbytes(self) -> int:
@@ -93,7 +95,7 @@ def lay_out(plan: Plan) -> list[Shard]:
     groups: list[list[PlannedTensor]] = [[]]
     filled = 0
     for tensor in plan.tensors:
-        if filled and filled + tensor.nbytes > MAX_SHARD_BYTES:
+        if filled and filled + tensor.nbytes > MAX_SHARD_BYTES and not plan.weights_file:
             groups.append([])
             filled = 0
         groups[-1].append(tensor)
@@ -103,7 +105,11 @@ def lay_out(plan: Plan) -> list[Shard]:
         suffix = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
         stored = (part for tensor in tensors for part in tensor.stored)
         shards.append(
-            Shard(f"model{suffix}.safetensors", tuple(tensors), *encode_header(stored, {"format": "mlx"}))
+            Shard(
+                plan.weights_file or f"model{suffix}.safetensors",
+                tuple(tensors),
+                *encode_header(stored, {"format": "mlx"}),
+            )
         )
     return shards
 

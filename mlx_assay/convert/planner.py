@@ -24,6 +24,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family, Role
 from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.models.repairs import CONTEXT
+from mlx_assay.models.vision.settings import completed_settings
 from mlx_assay.quantize.width import AFFINE_GROUPS, Width
 from mlx_assay.transforms import Transform
 from mlx_assay.units import format_bytes
@@ -53,12 +54,22 @@ def make_plan(
         *plan.notes,
         *draft_notes,
         *stop_id_notes(checkpoint),
+        *(
+            f"{name} gains the image settings that it left to transformers' defaults, since mlx-vlm has others."
+            for name in completed_settings(checkpoint)
+        ),
         *(transform.words for transform in transforms if transform.id != CONTEXT),
         *(f"Stock {difference}." for difference in family.deviations(config)),
     )
     config, companions = with_stop_ids(plan.config, checkpoint), tuple(checkpoint.companions)
     return replace(
-        plan, config=config, companions=companions, notes=notes, transforms=transforms, draft=draft
+        plan,
+        config=config,
+        companions=companions,
+        notes=notes,
+        transforms=transforms,
+        draft=draft,
+        weights_file=family.weights_file,
     )
 
 

@@ -13,7 +13,7 @@ from mlx_assay.convert.plan import Plan, PlannedTensor
 from mlx_assay.convert.record import RECORD
 from mlx_assay.convert.write.folder import write_companions
 from mlx_assay.convert.write.shards import write_weight_files
-from mlx_assay.convert.write.staging import Stage, staged
+from mlx_assay.convert.write.staging import Staging, staged
 from mlx_assay.disk import user_path
 from mlx_assay.distributed.parts import MAX_PARTS, balanced_ranges
 from mlx_assay.distributed.ranks import checkpoint_facts
@@ -69,7 +69,7 @@ def split(
         stage.require_space(sum(plan.nbytes + small_files for plan in plans))
         for number, (held, plan) in enumerate(zip(ranges, plans, strict=True), 1):
             name, start, stop = part_name(number, len(plans)), held.layers.start, held.layers.stop
-            _write_part(checkpoint, plan, weights, Stage(stage.folder / name, stage.work / name))
+            _write_part(checkpoint, plan, weights, Staging(stage.folder / name, stage.work / name))
             stored = PartFile(number, len(plans), start, stop, facts)
             write_json(stage.folder / name / PART_FILE, stored.as_json())
             written.append(SplitPart(output / name, start, stop, plan.nbytes))
@@ -99,7 +99,9 @@ def _check_fit(plans: Sequence[Plan], capacities: Sequence[int]) -> None:
             )
 
 
-def _write_part(checkpoint: Checkpoint, plan: Plan, weights: Mapping[str, LazyTensor], stage: Stage) -> None:
+def _write_part(
+    checkpoint: Checkpoint, plan: Plan, weights: Mapping[str, LazyTensor], stage: Staging
+) -> None:
     stage.folder.mkdir(exist_ok=True)
     stage.work.mkdir(exist_ok=True)
     write_weight_files(plan, weights, stage, f"Writing {stage.folder.name}")

@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_assay.checkpoint.config import context_length
-from mlx_assay.checkpoint.tokenizer import load_tokenizer
+from mlx_assay.checkpoint.tokenizer import decoded_text, load_tokenizer
 from mlx_assay.devices.mlx_gpu import uses_gpu
 from mlx_assay.devices.torch_gpu import half_the_threads
 from mlx_assay.errors import InputError
@@ -153,7 +153,7 @@ class Context:
         return load_tokenizer(source.folder(), trust_remote_code=self.options.trust_remote_code)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(ids) if self.tokenizer is not None else "".join(f"[{i}]" for i in ids)
+        return "".join(f"[{i}]" for i in ids) if self.tokenizer is None else decoded_text(self.tokenizer, ids)
 
     @cached_property
     def probes(self) -> ProbeSet:

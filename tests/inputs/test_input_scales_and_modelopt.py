@@ -76,6 +76,8 @@ def test_modelopts_layers(source, algorithm):
 
 @pytest.mark.parametrize("algorithm", ["W4A16_AWQ", "NVFP4_SVD"])
 def test_its_other_algorithms_are_refused_by_name(source, tmp_path, algorithm):
+    with edited_tensors(source) as tensors:
+        tensors.update({f"{MODULE}.{key}": part for key, part in nvfp4()[0].items()})
     name_algorithm(source, quant_algo="MIXED_PRECISION", quantized_layers={MODULE: {"quant_algo": algorithm}})
     assert_refused(source, tmp_path, algorithm, "float model")
 

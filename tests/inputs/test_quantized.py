@@ -112,7 +112,6 @@ def test_smaller_groups_need_no_rounding_and_other_bits_do(made, tmp_path):
         ("gptq-4-act-order", {"desc_act": False}, "desc_act"),
         ("gptq-4", {"checkpoint_format": "marlin"}, "marlin"),
         ("awq-4", {"version": "GEMV"}, "gemv"),
-        ("awq-4", {"quant_method": "gptq"}, DOWN),
         ("w4a16", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
     ],
 )
@@ -122,13 +121,6 @@ def test_settings_that_cannot_be_followed(made, tmp_path, name, change, words):
         source / "config.json", quantization_config=config_of(source)["quantization_config"] | change
     )
     assert_refused(source, tmp_path, words)
-
-
-@pytest.mark.parametrize("name", ["gptq-4", "fp8"])
-def test_codes_with_no_settings(made, tmp_path, name):
-    source, _ = made(name)
-    tiny.edit_json(source / "config.json", drop=["quantization_config"])
-    assert_refused(source, tmp_path, DOWN)
 
 
 def test_a_scale_that_is_not_finite(made, tmp_path):

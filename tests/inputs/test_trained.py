@@ -78,6 +78,7 @@ WRAPPED = {
     "PEFT, merged": lambda name: "base_model.model." + name.replace("_proj.", "_proj.base_layer."),
     "doubled": lambda name: f"model.{name}",
     "an attribute of a trainer": lambda name: f"policy.net.{name}",
+    "DDP around a part": lambda name: name.replace(".1.mlp", ".1.module.mlp"),
     "no base prefix": lambda name: name.removeprefix("model."),
     "from under a tower": lambda name: name.replace("model.", "model.language_model."),
 }
@@ -122,7 +123,14 @@ def test_a_pickled_run_with_its_optimizer(copy):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize(
-    "name", ["v_head.summary.weight", "model.layers.0.mlp.up_proj._extra_state", "ref_model.lm_head.weight"]
+    "name",
+    [
+        "v_head.summary.weight",
+        "model.layers.0.mlp.up_proj._extra_state",
+        "ref_model.lm_head.weight",
+        "medusa_head.0.1.weight",
+        "model.layers.0.self_attn.k_scale",
+    ],
 )
 def test_a_tensor_of_trainings_is_dropped_with_a_note(copy, tmp_path, family, name):
     source, expected = copy(family)
@@ -225,7 +233,7 @@ def test_a_text_config_leaves_the_tower_out(copy):
         ("qwen3", {"vocab_size": 384}),
         ("gpt2", {"vocab_size": 319, "layer_norm_epsilon": "1e-05"}),
         ("llama", {"pad_token_id": 320}),
-        ("llama", {"hidden_size": 96.0, "use_cache": None, "dtype": "bf16"}),
+        ("llama", {"hidden_size": 96.0, "eos_token_id": "1", "use_cache": None, "dtype": "bf16"}),
         ("llama", {"model_type": None}),
         ("qwen3", {"layer_types": ["full_attention"] * 6}),
         ("qwen3", {"num_hidden_layers": 6}),
@@ -346,3 +354,46 @@ def test_our_own_folder_gives_pytorch_the_model_again(tmp_path, family):
     """Its weights are transposed, offset, split in two ways, or scaled."""
     expected = save_family(tmp_path / "source", family)(torch.tensor(tiny.IDS), use_cache=False).logits
     assert_reference_is(convert(tmp_path / "source", tmp_path / "out").folder, expected)
+
+
+def test_a_subfolder_takes_the_tokenizer_beside_it(source, tmp_path, logits):
+    (source / "model").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (source / name).rename(source / "model" / name)
+    assert_right(source, tmp_path / "out", logits)
+    recorded = json.loads((tmp_path / "out/conversion.json").read_text())["source"]
+    assert (tmp_path / "out/tokenizer.json").is_file() and float_source(
+        recorded, None, Options()
+    ).has_tokenizer
+
+
+@pytest.mark.parametrize("key", ["head_dim", "num_key_value_heads"])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_key_that_was_left_out_is_taken_from_the_projections(copy, family, key):
+    source, expected = copy(family)
+    tiny.edit_json(source / "config.json", drop=[key])
+    assert f"{key} is missing" in assert_both_right(source, expected)
+
+
+def test_what_a_careless_save_lost_is_named(source, tmp_path):
+    with edited_tensors(source) as tensors:
+        tensors["model.layers.0.mlp.up_proj.weight"] = torch.zeros(128 * 128, 1, dtype=torch.uint8)
+    assert_refused(source, tmp_path, "bitsandbytes", "quant_state")
+    rename(source, lambda name: "norm" in name and name)
+    assert_refused(source, tmp_path, "never gathered")
+
+
+def test_a_vision_backbone_is_named(copy, tmp_path):
+    source, _ = copy("qwen3_5")
+    tiny.edit_json(source / "config.json", tie_word_embeddings=False)
+    rename(source, lambda name: "lm_head" not in name and name.removeprefix("model."))
+    assert_refused(source, tmp_path, "backbone")
+
+
+def test_image_settings_that_were_left_out_are_transformers(copy, tmp_path):
+    source, _ = copy("qwen3_5")
+    (source / "processor_config.json").unlink(missing_ok=True)
+    (source / "preprocessor_config.json").write_text('{"image_processor_type": "Qwen2VLImageProcessorFast"}')
+    assert "image settings" in converted(source, tmp_path / "out")
+    written = json.loads((tmp_path / "out/preprocessor_config.json").read_text())
+    assert written["image_std"] == list(transformers.Qwen2VLImageProcessorPil().image_std)

@@ -10,6 +10,7 @@ import sentencepiece
 import transformers
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
+from mlx_assay.checkpoint.tokenizer import decoded_text
 from mlx_assay.convert import convert
 from mlx_assay.verify import verify
 from tests import tiny
@@ -73,3 +74,15 @@ def test_a_file_that_is_not_proved_is_left_out(source, tmp_path, monkeypatch, fa
     result = tiny.run("convert", source, "--no-verify", "-o", tmp_path / "out")
     assert result.exit_code == 0 and "has no tokenizer.json" in result.stderr
     assert not (tmp_path / "out" / "tokenizer.json").exists()
+
+
+def test_special_tokens_that_only_the_vocabulary_names_are_kept(source, tmp_path):
+    with_vocabulary(source, "tokenizer.model")
+    (source / "tokenizer_config.json").unlink()
+    made = convert(source, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(made.folder).eos_token == "</s>"
+    assert "tokenizer_config.json" in made.files
+
+
+def test_a_tokenizer_written_in_python_decodes_past_its_last_token():
+    assert decoded_text(transformers.ByT5Tokenizer(), [3 + ord("a"), 500]) == "a"

@@ -58,7 +58,8 @@ def test_every_file_is_named_for_a_type_that_exists():
     for name in types_with_fixes():
         assert isinstance(fixes_for(name), Fixes)
         assert name in model_types() or has_vision_definition(name) or transformers_defaults(name), name
-        assert name not in own_families()
+        # A family of our own takes only this from such a file.
+        assert name not in own_families() or fixes_for(name).without_images
 
 
 @pytest.mark.parametrize("model_type", ["", "__init__", "gpt2.x", "../fixes", "a" * 5000, "absent"])

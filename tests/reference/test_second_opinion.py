@@ -9,6 +9,7 @@ import torch
 
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.lora import files
+from mlx_assay.checkpoint.quantized import bitsandbytes
 from mlx_assay.checkpoint.quantized.grid import Grid
 from mlx_assay.convert import convert, sources
 from mlx_assay.convert.options import Options
@@ -18,7 +19,6 @@ from mlx_assay.reference.decoders import decoding_opinions
 from mlx_assay.reference.merges import merge_opinions
 from mlx_assay.reference.second_opinion import unexplained_error
 from mlx_assay.verify import verify
-from mlx_assay.verify.report import page
 from tests import tiny
 from tests.adapters import made
 from tests.inputs.checks import edited_tensors
@@ -34,14 +34,20 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture
-def source(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "render", lambda report: "")
+def source(base, tmp_path):
     return shutil.copytree(base, tmp_path / "source")
 
 
 def plant_in_decoder(monkeypatch):
     right = Grid._values
     monkeypatch.setattr(Grid, "_values", lambda *args: right(*args) * np.float32(1.05))
+    looked_up = bitsandbytes._blockwise
+
+    def too_large(*args, **keys):
+        values = looked_up(*args, **keys)
+        return replace(values, read_flat=lambda *run: values.read_flat(*run) * np.float32(1.05))
+
+    monkeypatch.setattr(bitsandbytes, "_blockwise", too_large)
 
 
 def plant_in_merge(monkeypatch):

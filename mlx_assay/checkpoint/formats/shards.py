@@ -19,7 +19,7 @@ _UNGATHERED = "holds a training run's shards, which were never gathered."
 _OTHER_FORMATS = {
     r".*\.gguf": "holds GGUF files. Convert the Hugging Face model that they came from.",
     r"(modular_)?model_index\.json|diffusion_pytorch_model.*": (
-        "is a diffusion model, and only language and vision-language models convert."
+        "is a diffusion model, which does not convert. Language and vision-language models do."
     ),
     r"zero_to_fp32\.py|.*_(model|optim)_states\.pt": f"{_UNGATHERED} Run DeepSpeed's zero_to_fp32.py on it.",
     r".*\.distcp": f"{_UNGATHERED} Run `accelerate merge-weights` on it.",

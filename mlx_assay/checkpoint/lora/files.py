@@ -169,11 +169,11 @@ def _token_rows(config: Config, module: str, values: LazyTensor) -> TokenRows:
 def _require_plain_lora(config: Config) -> None:
     way_out = "Merge it in PEFT, and convert the result."
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise InputError(f"This is a {config['peft_type']} adapter, and only LoRA is supported. {way_out}")
+        raise InputError(f"This adapter is {config['peft_type']}, and only LoRA is supported. {way_out}")
     if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
         raise InputError(
             f"This adapter makes its model a classifier or a reward model (task_type {config['task_type']}), "
-            "which predicts no text. Only language and vision-language models convert."
+            "which predicts no text. If it is a reranker, merge it in PEFT and convert the result."
         )
     for key in _OTHER_ARITHMETIC:
         if config.get(key):

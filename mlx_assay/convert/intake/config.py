@@ -15,6 +15,7 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import check_sizes
 from mlx_assay.checkpoint.tied import base_prefix, embedding_name, head_name
 from mlx_assay.errors import InputError
+from mlx_assay.upstream.source_text import transformers_defaults
 from mlx_assay.upstream.transformers.source import config_code, field_types, is_defined
 
 _DTYPE = re.compile(r"b?float\d*(_\w+)?|half|double|u?int\d+")
@@ -43,10 +44,11 @@ def with_config_mended(checkpoint: Checkpoint) -> Checkpoint:
         if not (isinstance(section, dict) and is_defined(section.get("model_type"))):
             continue
         section = dict(section)
-        steps = (_types, _vocabulary, _layers, _settings) if place == text else (_types,)
+        steps = (_types, _vocabulary, _layers, _heads, _settings) if place == text else (_types,)
         for key, value, why in (mend for step in steps for mend in list(step(section, checkpoint))):
             new = "is left out" if value is _DROPPED else f"becomes {_shown(value)}"
-            notes.append(f"In config.json, {key} is {_shown(section[key])}, {why}. It {new}.")
+            old = _shown(section[key]) if key in section else "missing"
+            notes.append(f"In config.json, {key} is {old}, {why}. It {new}.")
             section[key] = value
             if value is _DROPPED:
                 del section[key]
@@ -87,6 +89,8 @@ def _types(section: Config, _: Checkpoint) -> Iterator[Mend]:
             continue
         if (same := _same_value(value, types)) is not None:
             yield Mend(key, same, rejected)
+        elif value is False and "None" in types:
+            yield Mend(key, None, rejected)
         elif _INERT.fullmatch(key) or (key.endswith("_token_id") and value is None):
             yield Mend(key, _DROPPED, rejected)
         else:
@@ -98,6 +102,8 @@ def _same_value(value: Any, types: frozenset[str]) -> Any:
     if "bool" in types and str(value).lower() in ("0", "1", "false", "true"):
         return str(value).lower() in ("1", "true")
     if "int" in types and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if "int" in types and isinstance(value, str) and re.fullmatch("[0-9]{1,12}", value):
         return int(value)
     if "int" in types and isinstance(value, list) and len(value) == 1 and type(value[0]) is int:
         return value[0]
@@ -170,6 +176,27 @@ def _kinds_of_layers(kinds: list[Any], attends: list[bool]) -> list[Any] | None:
     if len(distinct) == 2 and others in (["linear_attention"], ["conv"]):
         return ["full_attention" if has_attention else others[0] for has_attention in attends]
     return None
+
+
+def _heads(section: Config, checkpoint: Checkpoint) -> Iterator[Mend]:
+    """A config that was written by hand may leave out a key whose default the projections contradict."""
+    heads, hidden = section.get("num_attention_heads"), section.get("hidden_size")
+    first = f"{base_prefix(checkpoint.tensors)}layers.0.self_attn"
+    inner, keys = (checkpoint.tensors.get(f"{first}.{name}_proj.weight") for name in "ok")
+    known = transformers_defaults(section["model_type"])
+    if not (inner and keys and type(heads) is type(hidden) is int and heads and hidden) or checkpoint.is_mlx:
+        return
+    if len(inner.shape) != 2 or len(keys.shape) != 2 or not inner.size or inner.shape[1] % heads:
+        return
+    size = inner.shape[1] // heads
+    usual = {"head_dim": hidden // heads, "num_key_value_heads": heads}
+    for key, shown in {"head_dim": size, "num_key_value_heads": keys.shape[0] // size}.items():
+        # With a head size for each kind of layer, the first layer does not speak for the others.
+        is_plain = not keys.shape[0] % size and not any(
+            re.search(".head_dim$|_key_value_h", k) for k in known.keys() - usual.keys()
+        )
+        if key in known and key not in section and is_plain and shown != (known[key] or usual[key]):
+            yield Mend(key, shown, "and its default does not fit the tensors")
 
 
 def _settings(section: Config, _: Checkpoint) -> Iterator[Mend]:

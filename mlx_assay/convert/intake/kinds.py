@@ -4,11 +4,17 @@ import re
 from collections.abc import Callable
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.quantized.grid import UINT8
 from mlx_assay.checkpoint.tied import has_head
-from mlx_assay.checkpoint.training import is_only_for_training, refuse_ungathered, without_wrappers
+from mlx_assay.checkpoint.training import (
+    is_only_for_training,
+    refuse_ungathered,
+    ungathered,
+    without_wrappers,
+)
 from mlx_assay.errors import InputError
 
-_ONLY = "Only language and vision-language models convert."
+_ONLY = "Language, vision-language and embedding models, rerankers and Whisper convert."
 _LORA = re.compile(r"\.lora_(embedding_)?[ABab](\.|$)")
 _OTHER_TUNERS = re.compile(r"\.(ia3_l|hada_w\d|lokr_w\d|b?oft_R|vera_lambda)|^prompt_encoder\.")
 _SCORER = re.compile(
@@ -89,9 +95,20 @@ def explained(checkpoint: Checkpoint, missing: list[str], surplus: list[str]) ->
             f"The weights still have a pruning mask or a parametrization on them, such as {pruned}. "
             "Make it permanent, with torch's prune.remove or remove_parametrizations, and save again."
         )
-    if missing and not surplus and not has_head(checkpoint.tensors) and all(map(_is_of_head, missing)):
+    if missing and all(len(tensor.shape) < 2 for tensor in checkpoint.tensors.values()):
+        return ungathered("there is no matrix among them")
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype == UINT8 and tensor.shape[1:] == (1,) and name.endswith(".weight"):
+            return InputError(
+                f"{name} holds bitsandbytes' 4-bit codes, and their scales (quant_state) were not saved.\n"
+                "Convert the adapter instead, or save the model with save_pretrained."
+            )
+    heads = list(filter(_is_of_head, missing))
+    # A backbone's other names may be off too, since it has no prefix.
+    is_bare = len(missing) - len(heads) == len(surplus)
+    if heads and is_bare and not has_head(checkpoint.tensors):
         return InputError(
-            f"This is a backbone or an embedding model: it has no {missing[0]}, so it predicts no text. "
+            f"This is a backbone or an embedding model: it has no {heads[0]}, so it predicts no text. "
             'If its head is the embedding, set "tie_word_embeddings": true in config.json.'
         )
     return None

@@ -17,6 +17,13 @@ _PEFT_LEVELS = re.compile(r"\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 _BASE_PREFIXES = ("model.", "transformer.", "gpt_neox.", "backbone.")
 _WITH_TOWER = ("model.language_model.", "language_model.model.")
 _MOST_LEVELS = 6
+# DDP around a part of the model. A few families call a part of their own so.
+_INNER_WRAPPER = re.compile(r"(?<=\.)module\.")
+# Heads for further losses, counters, and scales for a quantized cache. Some families have such a name too.
+_PERHAPS_SPARE = re.compile(
+    r"^(model\.)?(?!lm_head)(\w+_heads?|(aux|medusa|distill|kd|contrastive)\w*|\w+_loss\w*)\."
+    r"|^(step|epoch|iteration|log_temperature)$|attn\.([kv]_proj\.)?(q|k|v|kv|prob)_scale$"
+)
 
 
 def unwrapped(checkpoint: Checkpoint) -> Checkpoint:
@@ -26,17 +33,34 @@ def unwrapped(checkpoint: Checkpoint) -> Checkpoint:
     spare = {
         n for n in checkpoint.tensors if is_only_for_training(without_wrappers(n)) or ".original_module." in n
     }
-    if spare:
-        checkpoint = checkpoint.renamed(lambda name: None if name in spare else name)
-        checkpoint = checkpoint.noting(
-            f"Only training uses {some_tensors(sorted(spare))}, so that is left out."
-        )
+    checkpoint = _without(checkpoint, spare)
     names = {name: _PEFT_LEVELS.sub("", without_wrappers(name)) for name in checkpoint.tensors}
     # Under a doubled base prefix the head has a single one.
     head = head_name(names.values())
     if head and head.startswith("model.") and any(name.startswith("model.model.") for name in names.values()):
         names = {old: new.removeprefix("model.") for old, new in names.items()}
     return _renamed(checkpoint, {old: _DOUBLED.sub(r"\1", new) for old, new in names.items()})
+
+
+def _without(checkpoint: Checkpoint, spare: set[str]) -> Checkpoint:
+    if not spare:
+        return checkpoint
+    note = f"Only training uses {some_tensors(sorted(spare))}, so that is left out."
+    return checkpoint.renamed(lambda name: None if name in spare else name).noting(note)
+
+
+def with_fitting_names(checkpoint: Checkpoint, fits: Fits) -> Checkpoint:
+    """Make the changes that would spoil some families, if the tensors fit only after them."""
+    plain = with_base_prefix(checkpoint, fits)
+    # Code of its own may well use a tensor that the family lacks.
+    is_own = checkpoint.is_mlx or "auto_map" in checkpoint.config or checkpoint.declared is not None
+    spare = set() if is_own else set(filter(_PERHAPS_SPARE.search, checkpoint.tensors))
+    names = {name: _INNER_WRAPPER.sub("", name) for name in checkpoint.tensors if name not in spare}
+    is_same = list(names.values()) == list(checkpoint.tensors)
+    if is_same or len(set(names.values())) < len(names) or fits(plain):
+        return plain
+    changed = with_base_prefix(_renamed(_without(checkpoint, spare), names), fits)
+    return changed if fits(changed) else plain
 
 
 def with_base_prefix(checkpoint: Checkpoint, fits: Fits) -> Checkpoint:
@@ -66,6 +90,8 @@ def _renamings(names: list[str], prefix: str, head: str) -> Iterator[dict[str, s
             name: name[len(head) - len(bare_head) :] for name in names if head and _same_module(name, head)
         }
         candidates.append({name: name for name in names} | inside | beside)
+    # `AutoModel` saves a tied model's tower with no prefix too.
+    candidates.append({name: name if name == head else f"model.{name}" for name in names})
     return (renaming for renaming in (*candidates, *bare) if len(set(renaming.values())) == len(names))
 
 

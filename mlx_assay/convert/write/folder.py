@@ -26,7 +26,7 @@ from mlx_assay.convert.record import (
 )
 from mlx_assay.convert.write.rows import Hashes
 from mlx_assay.convert.write.shards import steps_by_source_file, write_weight_files
-from mlx_assay.convert.write.staging import Stage, clear_leftovers, joined_stage, staged
+from mlx_assay.convert.write.staging import Staging, clear_leftovers, joined_stage, staged
 from mlx_assay.convert.write.tokenizer import add_tokenizer_json
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
 from mlx_assay.errors import InputError
@@ -43,7 +43,7 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
         ranks.agree(_facts(job))
     fingerprint = ranks.from_leader(job.fingerprint())
 
-    def write_weights(stage: Stage) -> tuple[Hashes, Basis]:
+    def write_weights(stage: Staging) -> tuple[Hashes, Basis]:
         by_source_file = streamed or ranks.size > 1
         steps = (
             steps_by_source_file(job.plan, job.weights, job.checkpoint.shard_of) if by_source_file else None
@@ -78,11 +78,11 @@ def write_folder(job: Job, output: Path, ranks: Ranks = ALONE, *, streamed: bool
     return record
 
 
-def _write_draft(job: Job, stage: Stage) -> dict[str, str]:
+def _write_draft(job: Job, stage: Staging) -> dict[str, str]:
     """The sha256 of each file of the draft head, if the model has one. Rank 0 writes all of it."""
     if not (plan := job.plan.draft):
         return {}
-    own = Stage(stage.folder / DRAFT_FOLDER, stage.work / DRAFT_FOLDER)
+    own = Staging(stage.folder / DRAFT_FOLDER, stage.work / DRAFT_FOLDER)
     for folder in (own.folder, own.work):
         folder.mkdir(exist_ok=True)
     weights = source_head(job.checkpoint, job.plan.config).weights
@@ -92,7 +92,7 @@ def _write_draft(job: Job, stage: Stage) -> dict[str, str]:
     return {f"{DRAFT_FOLDER}/{name}": digest for name, digest in hashes.items()}
 
 
-def _require_space_for_source(checkpoint: Checkpoint, stage: Stage, for_output: int) -> None:
+def _require_space_for_source(checkpoint: Checkpoint, stage: Staging, for_output: int) -> None:
     source = checkpoint.source
     absent = [name for name in set(checkpoint.shard_of.values()) if not source.is_local(name)]
     if not absent:
@@ -123,7 +123,10 @@ def finish_folder(job: Job, folder: Path, weights: Hashes, basis: Basis = ()) ->
     if changes := [*basis_of(job.checkpoint.source), *basis]:
         (folder / BASIS).write_bytes(encode_basis(changes))
         small_files.append(BASIS)
-    write_json(folder / CONFIG, job.plan.config)
+    for name, values in reversed(job.family.json_files(job.checkpoint, job.plan.config).items()):
+        (folder / name).parent.mkdir(exist_ok=True)
+        write_json(folder / name, values)
+        small_files.append(name)
     hashes = weights.files | {name: file_sha256(folder / name) for name in small_files}
     source = job.checkpoint.source
     write_recipe(folder, source.id, source.revision, job.options)

@@ -22,7 +22,7 @@ from mlx_assay.checkpoint.arrays import to_mlx
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.plan import Shard
 from mlx_assay.convert.write.encode import Piece, encode, pieces
-from mlx_assay.convert.write.staging import Stage
+from mlx_assay.convert.write.staging import Staging
 from mlx_assay.disk import syncing
 from mlx_assay.log import progress
 from mlx_assay.macos import usable_cores
@@ -49,7 +49,7 @@ def thread_count() -> int:
     return min(usable_cores(), _MAX_THREADS)
 
 
-def create_file(shard: Shard, stage: Stage) -> None:
+def create_file(shard: Shard, stage: Staging) -> None:
     """The header and the full length, so that no two machines extend one file. Its data is kept."""
     path = stage.folder / shard.name
     path.touch()
@@ -62,7 +62,7 @@ def write_run(
     shard: Shard,
     portions: Sequence[Piece],
     weights: Mapping[str, LazyTensor],
-    stage: Stage,
+    stage: Staging,
     advance: Callable[[int], None],
 ) -> Hashes:
     """Write these portions in their places. The result holds only if they are all of the file's tensors."""
@@ -97,7 +97,7 @@ def write_run(
     )
 
 
-def read_hashes(shard: Shard, stage: Stage) -> Hashes:
+def read_hashes(shard: Shard, stage: Staging) -> Hashes:
     """For a file that several runs wrote. One pass gives both kinds of hash."""
     tensors = {}
     with (stage.folder / shard.name).open("rb") as file:
@@ -161,7 +161,7 @@ def _write_at(file: BinaryIO, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def intact_rows(shard: Shard, stage: Stage) -> list[Rows]:
+def intact_rows(shard: Shard, stage: Staging) -> list[Rows]:
     """The rows that earlier runs wrote into a file, and that still match their journals' hashes."""
     with (stage.folder / shard.name).open("rb") as file:
         return [

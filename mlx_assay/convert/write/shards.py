@@ -20,7 +20,7 @@ from mlx_assay.convert.write.rows import (
     thread_count,
     write_run,
 )
-from mlx_assay.convert.write.staging import Stage
+from mlx_assay.convert.write.staging import Staging
 from mlx_assay.disk import sync
 from mlx_assay.distributed.ranks import ALONE, Ranks
 from mlx_assay.log import notice, progress
@@ -83,7 +83,7 @@ def share_of(steps: Sequence[Step], rank: int, ranks: int) -> list[Step]:
 def write_weight_files(
     plan: Plan,
     weights: Mapping[str, LazyTensor],
-    stage: Stage,
+    stage: Staging,
     description: str,
     steps: Sequence[Step] | None = None,
     ranks: Ranks = ALONE,
@@ -119,7 +119,7 @@ def write_weight_files(
     return total
 
 
-def _intact(shards: Sequence[Shard], stage: Stage) -> list[Rows]:
+def _intact(shards: Sequence[Shard], stage: Staging) -> list[Rows]:
     with ThreadPoolExecutor(thread_count()) as pool:
         return [rows for held in pool.map(lambda shard: intact_rows(shard, stage), shards) for rows in held]
 
@@ -144,7 +144,7 @@ def _write(
     shards: Sequence[Shard],
     steps: Sequence[Step],
     weights: Mapping[str, LazyTensor],
-    stage: Stage,
+    stage: Staging,
     description: str,
 ) -> dict[str, Hashes]:
     """The hashes of each file that a single run wrote from start to end."""

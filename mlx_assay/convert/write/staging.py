@@ -13,7 +13,7 @@ from mlx_assay.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Stage:
+class Staging:
     folder: Path
     """Becomes the output."""
     work: Path
@@ -44,7 +44,7 @@ def check_vacant(output: Path) -> None:
 
 
 @contextmanager
-def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
+def staged(output: Path, fingerprint: str) -> Iterator[Staging]:
     """Build `output`. What a killed run left is kept only if it had the same fingerprint."""
     output = output.resolve()
     check_vacant(output)
@@ -78,7 +78,7 @@ def staged(output: Path, fingerprint: str) -> Iterator[Stage]:
         remove_tree(root)
 
 
-def joined_stage(output: Path, fingerprint: str) -> Stage:
+def joined_stage(output: Path, fingerprint: str) -> Staging:
     """The stage that rank 0 holds, as another rank sees it."""
     stage = _stage(output.resolve(), fingerprint)
     if not stage.work.is_dir():
@@ -98,8 +98,8 @@ def _root(output: Path) -> Path:
     return output.with_name(f".{output.name}.partial")
 
 
-def _stage(output: Path, fingerprint: str) -> Stage:
-    return Stage(_root(output) / "folder", _root(output) / fingerprint)
+def _stage(output: Path, fingerprint: str) -> Staging:
+    return Staging(_root(output) / "folder", _root(output) / fingerprint)
 
 
 @contextmanager

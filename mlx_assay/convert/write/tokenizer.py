@@ -5,10 +5,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.companions import is_vocabulary
 from mlx_assay.checkpoint.reader import CONFIG
-from mlx_assay.checkpoint.text import write_json
+from mlx_assay.checkpoint.templates import TOKENIZER_CONFIG
+from mlx_assay.checkpoint.text import read_json, write_json
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.plan import Plan
 from mlx_assay.errors import InputError
@@ -25,16 +26,31 @@ def add_tokenizer_json(checkpoint: Checkpoint, plan: Plan, folder: Path) -> list
     if TOKENIZER in names or not has_vocabulary:
         return []
     try:
-        content = _proved(checkpoint, plan, folder)
+        content, settings = _proved(checkpoint, plan, folder)
     except InputError as error:
         notice(f"Note: the folder has no {TOKENIZER}, which Swift needs. {error}")
         return []
     (folder / TOKENIZER).write_bytes(content)
     notice(f"Note: {TOKENIZER} was made from the source's vocabulary, since Swift needs it.")
-    return [TOKENIZER]
+    if not settings:
+        return [TOKENIZER]
+    _add_settings(folder, settings)
+    return [TOKENIZER] if TOKENIZER_CONFIG in plan.companions else [TOKENIZER, TOKENIZER_CONFIG]
 
 
-def _proved(checkpoint: Checkpoint, plan: Plan, folder: Path) -> bytes:
+def _add_settings(folder: Path, settings: Config) -> None:
+    path = folder / TOKENIZER_CONFIG
+    write_json(path, (read_json(path) if path.exists() else {}) | settings)
+
+
+def _special_tokens(tokenizer: Any) -> Config:
+    return tokenizer.special_tokens_map | {
+        "extra_special_tokens": sorted(map(str, tokenizer.extra_special_tokens))
+    }
+
+
+def _proved(checkpoint: Checkpoint, plan: Plan, folder: Path) -> tuple[bytes, Config]:
+    """The file, and the keys that tokenizer_config.json must gain beside it."""
     from mlx_assay.tasks.text import plain_texts
 
     if "auto_map" in checkpoint.json("tokenizer_config.json"):
@@ -53,12 +69,17 @@ def _proved(checkpoint: Checkpoint, plan: Plan, folder: Path) -> bytes:
         write_json(Path(trial, CONFIG), plan.config)
         Path(trial, TOKENIZER).write_bytes(text.encode())
         reopened = load_tokenizer(trial)
+        # transformers takes special tokens from a SentencePiece model only while there is no tokenizer.json.
+        wanted, got = _special_tokens(original), _special_tokens(reopened)
+        if settings := {key: value for key, value in wanted.items() if got.get(key) != value}:
+            _add_settings(Path(trial), settings)
+            reopened = load_tokenizer(trial)
     samples = [*plain_texts().values(), *_AWKWARD, "a ".join(original.get_added_vocab())]
     if reopened.get_vocab() != original.get_vocab() or not all(
         _agree(original, reopened, alone, sample) for sample in samples
     ):
         raise InputError("The one that transformers makes gives other tokens than the source's files.")
-    return text.encode()
+    return text.encode(), settings
 
 
 def _agree(original: Any, reopened: Any, alone: Any, text: str) -> bool:

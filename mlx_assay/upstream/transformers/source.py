@@ -63,12 +63,27 @@ def _uses_conv1d(model_type: str) -> bool:
     return any(b"= Conv1D(" in file.read_bytes() for file in files)
 
 
+def default_mrope_section(model_type: str) -> list[int] | None:
+    """How a family shares RoPE's frequencies among time, height and width. Only its model's code says."""
+    files = _models().glob(f"{model_type}/modeling_*.py") if is_defined(model_type) else ()
+    found = (re.search(r'get\("mrope_section", (\[[\d, ]+\])\)', file.read_text("utf-8")) for file in files)
+    return next((ast.literal_eval(match[1]) for match in found if match), None)
+
+
 def type_of_class(name: str) -> str | None:
     """The `model_type` of a model class such as `LlamaForCausalLM`."""
-    text = (_models() / "auto/modeling_auto.py").read_text(encoding="utf-8")
-    found = re.findall(rf'\("([\w-]+)", "{re.escape(name)}"\)', text)
+    found = re.findall(rf'\("([\w-]+)", "{re.escape(name)}"\)', _auto_classes())
     # Several types may share a class, which is named after one of them.
     return max(found, key=lambda each: name.lower().startswith(re.sub("[_-]", "", each)), default=None)
+
+
+def is_causal_model(model_type: str) -> bool:
+    return re.search(rf'\("{re.escape(model_type)}", "\w+ForCausalLM"\)', _auto_classes()) is not None
+
+
+@cache
+def _auto_classes() -> str:
+    return (_models() / "auto/modeling_auto.py").read_text(encoding="utf-8")
 
 
 def _models() -> Path:
