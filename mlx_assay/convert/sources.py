@@ -24,7 +24,7 @@ from mlx_assay.checkpoint.arrays import mlx_dtype, to_mlx, to_numpy
 from mlx_assay.checkpoint.companions import check_companion
 from mlx_assay.checkpoint.config import context_length, text_section
 from mlx_assay.checkpoint.formats.shards import has_weights
-from mlx_assay.checkpoint.locate import model_inside, open_source
+from mlx_assay.checkpoint.locate import Subfolder, model_inside, open_source
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter, read_adapter, with_adapter
 from mlx_assay.checkpoint.lora.beside import holds_adapter
 from mlx_assay.checkpoint.quantized import Packed, without_quantization
@@ -143,7 +143,8 @@ def float_source(
     own = _sole_adapter(files, options)
     checkpoint = _as_model(_base_of(own) if own else open_checkpoint(files), options)
     if files is not given:
-        checkpoint = checkpoint.noting(f"The model is taken from {files.id}.")
+        inner = f"{given.id}/{files.folder}" if isinstance(files, Subfolder) else files.id
+        checkpoint = checkpoint.noting(f"The model is taken from {inner}.")
     if not merges:
         return checkpoint
     adapters, notes = _adapters(files, own, options)
@@ -256,6 +257,26 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lamb
 
     `takes` may decline any repair.
     """
+    try:
+        return _mapped(checkpoint, options, takes)
+    except (Misfit, Undescribed) as error:
+        # mlx-vlm often knows a family only as its maker released it, and transformers saves it another way.
+        if family_for(checkpoint.config).runtime != "mlx-vlm" or not _is_sound(checkpoint):
+            raise
+        raise InputError(
+            f"transformers loads this checkpoint, but mlx-vlm's {checkpoint.config['model_type']} does not take "
+            f"this layout or these settings ({error.cause}).\n"
+            "Convert the model as its maker released it, or try a newer mlx-vlm."
+        ) from error
+
+
+def _is_sound(checkpoint: Checkpoint) -> bool:
+    from mlx_assay.reference.definition import fits_transformers
+
+    return fits_transformers(checkpoint)
+
+
+def _mapped(checkpoint: Checkpoint, options: Options, takes: Takes) -> SourceModel:
     if "model_file" in checkpoint.config:
         raise InputError(
             "config.json asks for MLX code of its own (model_file), which is never run, even with "
@@ -311,7 +332,7 @@ def _fits(checkpoint: Checkpoint) -> bool:
     # Comparing a tied head with its embedding would read both.
     tie = is_tied(checkpoint) and not has_head(checkpoint.tensors)
     try:
-        map_checkpoint(with_tie_settled(checkpoint, tie), Options())
+        _mapped(with_tie_settled(checkpoint, tie), Options(), lambda _: True)
     except AlwaysTied:
         return True
     except InputError:
@@ -331,9 +352,15 @@ def describing(checkpoint: Checkpoint) -> Iterator[None]:
             raise
         model_type = checkpoint.config["model_type"]
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0][:300]
-        raise InputError(
+        raise Undescribed(model_type, cause) from error
+
+
+class Undescribed(InputError):
+    def __init__(self, model_type: str, cause: str) -> None:
+        self.cause = cause
+        super().__init__(
             f"config.json does not describe a {model_type} model: {cause}. Mend it or download it again."
-        ) from error
+        )
 
 
 def _context(family: Family, config: Config, options: Options) -> int | None:

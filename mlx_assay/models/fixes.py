@@ -83,6 +83,12 @@ def unless_given(config: Config, **values: object) -> Config:
     return {key: value for key, value in values.items() if config.get(key) is None}
 
 
+def with_keys(config: Config, section: str, **values: object) -> Config:
+    """The config with these values in one of its sections, wherever that has none."""
+    given = config.get(section) or {}
+    return config | {section: given | unless_given(given, **values)}
+
+
 def entries_equal(config: Config, key: str, kind: str) -> list[bool]:
     """For a key that lists a kind for each layer, whether each layer is of this kind."""
     return [entry == kind for entry in config.get(key) or ()]
@@ -114,7 +120,7 @@ def nested_rope(config: Config) -> Config:
 
 
 def tower_named_as_model(config: Config) -> Config:
-    """mlx-vlm knows the tower of every Qwen model by the name that transformers 4 gave it."""
+    """mlx-vlm knows several families' towers by the name that transformers 4 gave them."""
     model_type, tower = config["model_type"], config.get("vision_config") or {}
     is_renamed = tower.get("model_type") == f"{model_type}_vision"
     return config | {"vision_config": tower | {"model_type": model_type}} if is_renamed else config

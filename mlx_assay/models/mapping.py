@@ -152,7 +152,7 @@ def map_tensors(
     try:
         origins = trace(sanitize, _placeholders(tensors))
     except KeyError as error:
-        raise InputError(f"The checkpoint lacks the tensor {error}. Download it again.") from error
+        raise Misfit(f"The checkpoint lacks the tensor {error}") from error
     except (ValueError, IndexError, AssertionError, RuntimeError, TypeError, ArithmeticError) as error:
         if is_own_fault(error):
             raise

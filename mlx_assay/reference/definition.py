@@ -8,12 +8,16 @@ import transformers
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.quantized import without_quantization
+from mlx_assay.checkpoint.tied import head_name
 from mlx_assay.errors import InputError, UntrustedCode
+from mlx_assay.models.config import is_tied
+from mlx_assay.models.layouts import is_unused
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import unrepaired
 from mlx_assay.models.text.half import is_beside_decoder, text_half
 from mlx_assay.upstream.mlx_lm.definitions import TEXT_HALVES
 from mlx_assay.upstream.transformers.classes import parsed_config, unlisted_causal_model
+from mlx_assay.upstream.transformers.source import core_name
 
 
 def as_pytorch_types_it(checkpoint: Checkpoint) -> Checkpoint:
@@ -44,6 +48,33 @@ def require_reference(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Non
     is_defined = checkpoint.config["model_type"] in transformers.CONFIG_MAPPING
     if own_definition(checkpoint) or (is_defined and not family_for(checkpoint.config).reference):
         _config(checkpoint, trust_remote_code)
+
+
+def fits_transformers(checkpoint: Checkpoint) -> bool:
+    """Whether the tensors have the shapes of those that transformers saves for this config."""
+    from mlx_assay.upstream.transformers.loading import saved_shapes
+
+    if (
+        checkpoint.is_mlx
+        or checkpoint.declared
+        or checkpoint.config["model_type"] not in transformers.CONFIG_MAPPING
+    ):
+        return False
+    try:
+        with torch.device("meta"):
+            model = pytorch_model(checkpoint, trust_remote_code=False)
+        saved = {core_name(name): shape for name, shape in saved_shapes(model).items()}
+    except Exception:  # A bad value in a config ends in any kind of error.
+        return False
+    held = {
+        core_name(name): each.shape
+        for name, each in checkpoint.tensors.items()
+        if not is_unused(name, checkpoint.config)
+    }
+    absent = saved.keys() - held.keys()
+    return held.items() <= saved.items() and (
+        not absent or (is_tied(checkpoint) and absent == {head_name(absent)})
+    )
 
 
 def _config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:

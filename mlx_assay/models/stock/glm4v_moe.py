@@ -9,4 +9,4 @@ def spelled(config: Config) -> Config:
     return glm4v.spelled(config | {"text_config": {"use_qk_norm": False} | config["text_config"]})
 
 
-FIXES = Fixes(spell_for_vlm=spelled)
+FIXES = Fixes(spell_for_vlm=spelled, deviations=glm4v.deviations)

@@ -1,7 +1,10 @@
-"""InternVL in transformers' layout: mlx-vlm has only one of its decoders."""
+"""InternVL in transformers' layout: mlx-vlm has only one of its decoders, and one form of GELU."""
+
+from collections.abc import Iterator
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.errors import InputError
+from mlx_assay.models.family import SMALL_ERROR, Deviation
 from mlx_assay.models.fixes import (
     Fixes,
 )
@@ -16,4 +19,10 @@ def checked(config: Config) -> Config:
     return config
 
 
-FIXES = Fixes(spell_for_vlm=checked)
+def deviations(config: Config) -> Iterator[Deviation]:
+    if "text_config" in config:
+        words = "runs GELU's tanh form in the tower and the projector"
+        yield Deviation("gelu-form", "mlx-vlm", words, tolerance=SMALL_ERROR)
+
+
+FIXES = Fixes(spell_for_vlm=checked, deviations=deviations)

@@ -1,6 +1,5 @@
 """Rewrite a vision-language model's config so that mlx-vlm reads it as transformers does."""
 
-import copy
 import dataclasses
 from contextlib import suppress
 from types import ModuleType
@@ -13,6 +12,8 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.config import portable_config
 from mlx_assay.models.fixes import fixes_for
+from mlx_assay.upstream.transformers.classes import parsed_config
+from mlx_assay.upstream.transformers.source import default_mrope_section
 
 _READ_BY_US = ("rope_parameters", "image_grid_pinpoints")
 
@@ -26,6 +27,9 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     model_type, text = config["model_type"], config.get("text_config")
     if isinstance(text, dict):
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+        if rope and "mrope_section" not in rope and (section := default_mrope_section(model_type)):
+            rope["mrope_section"] = section
+            (text.get("rope_parameters") or {})["mrope_section"] = section
         if "mrope_section" in rope:
             kind = rope.get("type") or rope.get("rope_type") or "default"
             text["rope_scaling"] = {key: rope[key] for key in rope if key != "rope_theta"} | {"type": kind}
@@ -37,7 +41,7 @@ def translate_config(checkpoint: Checkpoint) -> Config:
 def _with_defaults(config: Config, definition: ModuleType) -> Config:
     """Write in what transformers assumes for each key that mlx-vlm reads, since their defaults differ."""
     try:
-        parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+        parsed = parsed_config(config)
     # Its validators raise classes of their own.
     except Exception as error:
         cause = " ".join(str(error).split())
@@ -64,7 +68,21 @@ def _values(parsed: Any) -> Config:
     if not values.get("head_dim") and values.get("hidden_size") and values.get("num_attention_heads"):
         with suppress(TypeError):  # A tower with stages has a list of each.
             values["head_dim"] = values["hidden_size"] // values["num_attention_heads"]
-    return values
+    return _older_keys(values) | values
+
+
+def _older_keys(values: Config) -> Config:
+    """What the first releases' configs said outright, and transformers now keeps in a list or a dict."""
+    older = {}
+    if isinstance(rope := values.get("rope_parameters"), dict):
+        older["rope_theta"] = rope.get("rope_theta")
+    if "full_attention" in (kinds := values.get("layer_types") or ()):
+        period = kinds.index("full_attention") + 1
+        if all((kind == "full_attention") == ((at + 1) % period == 0) for at, kind in enumerate(kinds)):
+            older |= dict.fromkeys(("full_attention_interval", "sliding_window_pattern"), period)
+    if "sparse" in (kinds := values.get("mlp_layer_types") or ()):
+        older["first_k_dense_replace"] = kinds.index("sparse")
+    return older
 
 
 def _filled(given: Config, reader: Any, *sources: Config) -> Config:

@@ -1,5 +1,6 @@
 """An mlx-vlm model, wrapped so that it is called, and takes its tensors, as our own models do."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,6 +67,9 @@ def _with_model_names(
     for name in [name for name in weights if name not in known]:
         if len(free[core_name(name)]) == 1:
             weights[free[core_name(name)].pop()] = weights.pop(name)
+        # SigLIP's pooling head. A language model takes the patches' states from before it.
+        elif re.match(r"vision_tower\.head\.", core_name(name)):
+            del weights[name]
     if tied:
         _settle_head(weights, names)
     return weights

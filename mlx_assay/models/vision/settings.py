@@ -19,13 +19,14 @@ def completed_settings(checkpoint: Checkpoint) -> dict[str, Config]:
 
 
 def _lacking(settings: Config) -> Config:
-    keys = [key for key in _KEYS if key not in settings]
-    if not keys or not isinstance(name := settings.get("image_processor_type"), str):
+    name = str(settings.get("image_processor_type"))
+    # Later Qwen models share this class, and mlx-vlm gives it their patch size.
+    wanted = (*_KEYS, "patch_size") if name.startswith("Qwen2VL") else _KEYS
+    keys = [key for key in wanted if key not in settings]
+    if not keys or "Processor" not in name:
         return {}
     import transformers
 
     # This class needs no torchvision.
     stock = getattr(transformers, name.removesuffix("Fast").removesuffix("Pil") + "Pil", None)
-    if not settings.get("do_normalize", getattr(stock, "do_normalize", False)):
-        return {}
     return {key: value for key in keys if (value := getattr(stock, key, None)) is not None}

@@ -12,8 +12,9 @@ from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Deviation, Family, Role, role_by_name
 from mlx_assay.models.fixes import fixes_for
-from mlx_assay.upstream.mlx_lm.definitions import module_names
-from mlx_assay.upstream.mlx_vlm.definitions import has_vision_definition, is_installed
+from mlx_assay.upstream.mlx_lm.definitions import model_types, module_names
+from mlx_assay.upstream.mlx_vlm.definitions import has_decoder_definition, has_vision_definition, is_installed
+from mlx_assay.upstream.transformers.source import is_causal_model
 
 _VISION_KEYS = ("vision_config", "visual", "vision_encoder", "mm_vision_tower", "vit_config")
 _INSTALL = "Run `pip install '.[vision]'` in mlx-assay's folder."
@@ -24,11 +25,17 @@ def sees(config: Config) -> bool:
 
 
 def vision_family(config: Config) -> Family | None:
-    """mlx-vlm's definition of a model that sees. mlx-lm defines some of them too, but drops their towers."""
+    """mlx-vlm's definition of a model that sees, or of a text model that mlx-lm lacks.
+
+    mlx-lm defines some vision models too, but drops their towers.
+    """
     model_type = config["model_type"]
     if sees(config) and not is_installed():
         raise InputError(f"{model_type!r} is a vision model. {_INSTALL}")
-    if (not sees(config) and model_type in module_names()) or not has_vision_definition(model_type):
+    if not sees(config) and model_type in module_names():
+        return None
+    is_text = not sees(config) and _is_decoder_of_its_own(model_type)
+    if not is_text and not has_vision_definition(model_type):
         return None
     return Family(
         (model_type,),
@@ -37,7 +44,13 @@ def vision_family(config: Config) -> Family | None:
         _role,
         runtime="mlx-vlm",
         stock_differences=_deviations,
-        image_inputs=_inputs,
+        image_inputs=None if is_text else _inputs,
+    )
+
+
+def _is_decoder_of_its_own(model_type: str) -> bool:
+    return (
+        model_type not in model_types() and has_decoder_definition(model_type) and is_causal_model(model_type)
     )
 
 

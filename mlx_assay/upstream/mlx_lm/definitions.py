@@ -18,6 +18,8 @@ from mlx_assay.upstream.source_text import assigned_literals, package_folder
 
 # transformers' names for the text halves of models that mlx-lm knows only whole.
 TEXT_HALVES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+# A definition may be another's model with arguments of its own.
+_DEFINES = re.compile(rb"\n(class Model\(|from \.\w+ import Model\b(?! as))")
 
 
 def model_types() -> list[str]:
@@ -82,4 +84,4 @@ def _constants() -> dict[str, Any]:
 @cache
 def _definitions() -> frozenset[str]:
     files = (_folder() / "models").glob("[!.]*.py")
-    return frozenset(file.stem for file in files if b"\nclass Model(" in file.read_bytes())
+    return frozenset(file.stem for file in files if _DEFINES.search(file.read_bytes()))

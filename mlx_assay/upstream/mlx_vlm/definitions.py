@@ -16,6 +16,11 @@ def has_vision_definition(model_type: str) -> bool:
     return package is not None and _aliases(package).get(name, name) in _definitions(package)
 
 
+def has_decoder_definition(model_type: str) -> bool:
+    package, name = package_folder("mlx_vlm"), model_type.lower()
+    return package is not None and _aliases(package).get(name, name) in _decoders(package)
+
+
 def vision_types() -> list[str]:
     package = package_folder("mlx_vlm")
     names = {*_definitions(package), *_aliases(package)} if package else ()
@@ -43,3 +48,8 @@ def _definitions(package: Path) -> frozenset[str]:
         for file in package.glob("models/*/__init__.py")
         if file.with_name("vision.py").exists() or b"VisionConfig" in file.read_bytes()
     )
+
+
+@cache
+def _decoders(package: Path) -> frozenset[str]:
+    return frozenset(file.parent.name for file in package.glob("models/*/language.py"))

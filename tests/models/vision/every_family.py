@@ -80,11 +80,12 @@ def _rope(*sections):
 OVERRIDES = {
     **dict.fromkeys(("qwen3_5_moe", "qwen4", "qwen4_moe"), _QWEN),
     **dict.fromkeys(("glm4v", "glm4v_moe", "glm_ocr"), _GLM4),
-    **dict.fromkeys(("molmo2", "molmo3"), _MOLMO),
+    "molmo2": _MOLMO,
     "aya_vision": _SMALL_TILES
     | _sections(tower={"image_size": 56})
     | {"processor": {"img_size": 56}, "ids": {"image_token_index": "<|IMG_PATCH|>"}},
-    "cohere_compass": _QWEN | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
+    "cohere_compass": {"images": {"patch_size": 16}}
+    | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
     "gemma4": {"defaults": {"vision_config": {}}, "config": _GEMMA4, "images": {"max_soft_tokens": 70}},
     "gemma4_unified": {
         "defaults": {"vision_config": {}},
@@ -93,8 +94,10 @@ OVERRIDES = {
     },
     "glm5_next": _GLM | _sections({"layer_types": ["linear_attention", "indexed_attention"] * 2}),
     "granite4_vision": {
+        "defaults": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
         **_sections(
             tower={"image_size": 56, "patch_size": 14},
+            vision_feature_select_strategy="full",
             downsample_rate="2/4",
             deepstack_layer_map=[[-1, 0]],
             image_grid_pinpoints=others.GRIDS,
@@ -103,7 +106,12 @@ OVERRIDES = {
         "images": {
             key: value for key, value in others.MAKERS["llava_next"]["images"].items() if "type" not in key
         },
-        "processor": others.MAKERS["llava_next"]["processor"] | {"downsample_rate": "2/4"},
+        "processor": others.MAKERS["llava_next"]["processor"]
+        | {
+            "downsample_rate": "2/4",
+            "vision_feature_select_strategy": "full",
+            "num_additional_image_tokens": 0,
+        },
     },
     "hunyuan_vl": _sections({"head_dim": 128, "rope_parameters": _rope(16, 16, 16, 16)})
     | {"tag": "<|image_start|><|image|><|image_end|>"},
@@ -115,7 +123,12 @@ OVERRIDES = {
         "tokens": {"context_image_token": "<|image|>"},
         "processor": {"image_seq_length": 4},
     },
-    "lfm3_vl": _QWEN,
+    "lfm2_vl": _sections({"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]}),
+    "lfm3_vl": {"images": {"patch_size": 16}, "tag": "<|image|>"},
+    "granite_docling": {"images": {"fine_route": False}},
+    "inkling2": _sections(tower={"intermediate_size": 4 * TOWER}),
+    "molmo3": _MOLMO
+    | _sections(tower={"head_dim": 64}, adapter_config={"vision_feature_layer": [3, 1], "head_dim": 64}),
     **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _sections(tower={"patch_size": 14})),
     "llama4": {
         "ids": {"image_token_index": "<|patch|>"},
@@ -181,8 +194,9 @@ def _shrunk(values, widths):
         elif type(value) is int and re.search("(hidden_size|_dim|d_model|width|_features|_channels)$", key):
             value = value if "head" in key else widths.get(value, value)
         elif isinstance(value, list) and depth and len(value) == depth > LAYERS:
-            # The first and the last layer are often of different kinds.
-            value = [value[0], value[-1]] * (LAYERS // 2)
+            # The first layers as they are if they are of several kinds, and else the first and the last.
+            first = value[:LAYERS]
+            value = first if first != first[:1] * LAYERS else [value[0], value[-1]] * (LAYERS // 2)
         elif isinstance(value, list) and re.search("(indexes|layers|layer_ids|layer)$", key):
             value = sorted({each % LAYERS for each in value if type(each) is int})[:2] or value
         small[key] = value
@@ -250,7 +264,12 @@ def _with_token_ids(values, processor, spare):
 
 def save(folder, model_type):
     if model_type == "llava" or model_type in others.MAKERS:
-        return others.save(folder, model_type)
+        template = others.save(folder, model_type) / "chat_template.jinja"
+        # mlx-vlm gives Gemma 3's template a message as one string, which the real one takes.
+        if model_type == "gemma3":
+            plain = "{{ m.content if m.content is string }}{% for part"
+            template.write_text(template.read_text().replace("{% for part", plain))
+        return folder
     case, config_class = OVERRIDES.get(model_type, {}), transformers.CONFIG_MAPPING[model_type]
     processor = _processor(folder, model_type, case)
     values = config_class(**copy.deepcopy(case.get("defaults", {}))).to_dict()

@@ -101,8 +101,8 @@ MAKERS = {
         },
         "processor": {"image_seq_length": 4},
         "images": {"image_processor_type": "Gemma3ImageProcessor", **SQUARE},
-        "tokens": {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>"},
-        "tag": "<boi>",
+        "tokens": {"image_token": "<image>", "boi_token": "<start_of_image>", "eoi_token": "<eoi>"},
+        "tag": "<start_of_image>",
     },
     "paligemma": {
         "config": {
