@@ -55,7 +55,7 @@ def make_plan(
         *draft_notes,
         *stop_id_notes(checkpoint),
         *(
-            f"{name} gains the image settings that it left to transformers' defaults, since mlx-vlm has others."
+            f"{name} gains transformers' default image settings, since mlx-vlm has others."
             for name in completed_settings(checkpoint)
         ),
         *(transform.words for transform in transforms if transform.id != CONTEXT),

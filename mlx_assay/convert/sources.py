@@ -264,8 +264,8 @@ def map_checkpoint(checkpoint: Checkpoint, options: Options, takes: Takes = lamb
         if family_for(checkpoint.config).runtime != "mlx-vlm" or not _is_sound(checkpoint):
             raise
         raise InputError(
-            f"transformers loads this checkpoint, but mlx-vlm's {checkpoint.config['model_type']} does not take "
-            f"this layout or these settings ({error.cause}).\n"
+            f"transformers loads this checkpoint, but mlx-vlm's {checkpoint.config['model_type']} does "
+            f"not take this layout or these settings ({error.cause}).\n"
             "Convert the model as its maker released it, or try a newer mlx-vlm."
         ) from error
 

@@ -86,7 +86,7 @@ def test_a_value_past_float16(source, tmp_path, flags):
         ({"num_hidden_layers": 1}, ("model.layers.1",)),
         ({"hidden_size": 10**12}, ("hidden_size", "limit")),
         ({"vocab_size": 2 * 10**9}, ("[2000000000, 128]",)),
-        ({"num_attention_heads": "4"}, ("num_attention_heads",)),
+        ({"num_attention_heads": "four"}, ("num_attention_heads",)),
     ],
 )
 def test_a_wrong_config(source, tmp_path, changes, words):

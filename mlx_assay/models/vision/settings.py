@@ -29,4 +29,6 @@ def _lacking(settings: Config) -> Config:
 
     # This class needs no torchvision.
     stock = getattr(transformers, name.removesuffix("Fast").removesuffix("Pil") + "Pil", None)
+    if not settings.get("do_normalize", getattr(stock, "do_normalize", False)):
+        keys = [key for key in keys if key not in _KEYS]
     return {key: value for key in keys if (value := getattr(stock, key, None)) is not None}
