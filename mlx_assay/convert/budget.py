@@ -29,10 +29,10 @@ _WINDOWS = 12
 
 
 class Sensitivities(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     tokens: int
     tensors: dict[str, dict[str, dict[str, FiniteFloat]]]
-    """By name, method and group size: the KL that a weight adds, times the square of its top code."""
+    """The KL that a weight adds: by name, method and width."""
 
 
 def sensitivities_for(job: Job) -> Sensitivities:
@@ -87,8 +87,8 @@ def _measure(job: Job) -> Sensitivities:
         for name, names in fused_parts(job).items():
             if parts := [tensors.pop(part) for part in names if part in tensors]:
                 tensors[name] = {
-                    method: {size: sum(part[method][size] for part in parts) for size in sizes}
-                    for method, sizes in parts[0].items()
+                    method: {width: sum(part[method][width] for part in parts) for width in widths}
+                    for method, widths in parts[0].items()
                 }
         return Sensitivities(tokens=tokens, tensors=tensors)
 
@@ -114,7 +114,7 @@ def fit_budget(job: Job) -> Plan:
     if (spare := -_excess(plan, job)) < 0:
         raise _too_small(plan, job)
     measured = sensitivities_for(job)
-    losses = _Losses(measured, job.options.method, quantized)
+    losses = _Losses(measured, "low" if job.options.effort == "low" else job.options.method, quantized)
     choices = [[Choice(tensor.nbytes, losses.of(tensor)) for tensor in options] for options in forms]
     floor = sum(tensor.nbytes for tensor in narrowest)
     # The files' headers grow a little with the widths.
@@ -184,17 +184,15 @@ class _Losses:
     def __init__(self, measured: Sensitivities, method: str, tensors: list[PlannedTensor]) -> None:
         self._measured = {name: by_method[method] for name, by_method in measured.tensors.items()}
         rates = [
-            self._measured[each.name]["32"] / each.size for each in tensors if each.name in self._measured
+            self._measured[each.name]["4/32"] / each.size for each in tensors if each.name in self._measured
         ]
         self._typical_rate = statistics.median(rates or [1.0])
 
     def of(self, tensor: PlannedTensor) -> float:
-        if tensor.width is None:
+        if (width := tensor.width) is None:
             return 0.0
-        group = tensor.width.group_size
         if tensor.name in self._measured:
-            loss = self._measured[tensor.name][str(group)]
-        else:
-            # Text does not reach it. The squared range of a group of normal weights grows as this logarithm.
-            loss = self._typical_rate * tensor.size * math.log(group / 4) / math.log(32 / 4)
-        return loss / (2**tensor.width.bits - 1) ** 2
+            return self._measured[tensor.name][str(width)]
+        # Text does not reach it. The squared range of a group of normal weights grows as this logarithm.
+        ranges = math.log(width.group_size / 4) / math.log(32 / 4)
+        return self._typical_rate * tensor.size * ranges * (15 / (2**width.bits - 1)) ** 2

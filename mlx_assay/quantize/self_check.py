@@ -81,9 +81,9 @@ def _figures(device: torch.device) -> dict[str, float]:
         kept = kept_tensors(Path(scratch))
         errors = {target.name: _error(target, kept) for target in targets if target.name in kept}
     return {f"the rounding error of {name}": error for name, error in errors.items()} | {
-        f"the {method} sensitivity of {name}": by_group["32"]
+        f"the {method} sensitivity of {name}": by_width[str(_WIDTH)]
         for name, by_method in measured.items()
-        for method, by_group in by_method.items()
+        for method, by_width in by_method.items()
     }
 
 

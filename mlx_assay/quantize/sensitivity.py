@@ -1,29 +1,44 @@
-"""Estimate the KL that quantizing each weight would add, at any width, without quantizing it.
+"""Estimate the KL that quantizing each weight would add, at any width and by any method.
 
-Rounding error is modelled as uniform noise over one step of the grid. The Kronecker factors from `fisher.py`
-turn that noise into a KL. `allocation.py` then spends a budget by these figures.
+Plain rounding's error is measured on a sample of rows, and a calibration's is modelled as noise. The
+Kronecker factors from `fisher.py` turn an error into a KL. `allocation.py` then spends a budget by these figures.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mlx_assay.devices.torch_operations import spot_checks
+from mlx_assay.errors import InputError
+from mlx_assay.kernels import expand_packed
 from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
 from mlx_assay.quantize.fisher import HeadFisher, block_factors
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING, TABLE_DAMPING, Damping, Hessian
-from mlx_assay.quantize.width import AFFINE_GROUPS
+from mlx_assay.quantize.rtn import quantize
+from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, Width
 from mlx_assay.reference.model import Reference
 
 Sensitivity = dict[str, dict[str, float]]
-"""By method and then by group size: the KL that a weight adds, times the square of its top code."""
+"""The KL that a weight adds: by method (`rtn`, `low` or `calibrated`), and then by width."""
 
 _FORWARD = 0.25
+_SAMPLED_ROWS, _SAMPLED_WEIGHTS = 64, 1 << 17
+# These three were measured on SmolLM2-135M.
+# By bits: the loss on a searched grid, as a share of uniform noise's. Few bits clip most.
+_FITTED = {2: 0.38, 3: 0.53, 4: 0.6, 5: 0.63, 6: 0.64, 8: 0.64}
+# What is left of a block's error once later weights have been fitted to make up for it. The head has none.
+_UNCORRECTED = 0.75
+# Errors in a block multiply each other, so a loss grows faster than the squared step: by this, times that.
+_COMPOUNDING = {"rtn": 12, "low": 6, "calibrated": 6}
+# The share of tokens that is taken as routed evenly. An expert's own cost counts half at this many tokens.
+_EVEN_ROUTING, _PRIOR_TOKENS = 0.25, 64
 
 
 class Costs(NamedTuple):
@@ -65,24 +80,90 @@ def measure(
 
 
 def _sensitivity(factors: Factors, device: torch.device) -> Sensitivity:
-    experts, height, width = factors.target.shape
-    methods = {"rtn": factors.plain, "calibrated": factors.fed_back}
-    sizes = [size for size in AFFINE_GROUPS if width % size == 0]
-    totals = {method: {str(size): 0.0 for size in sizes} for method in methods}
-    for expert, some in ((expert, some) for expert in range(experts) for some in slabs(height, width)):
-        weights = factors.target.read_rows(expert * height + some.start, expert * height + some.stop, device)
-        for size in sizes:
+    target, is_table = factors.target, factors.outputs is None
+    sizes = [size for size in AFFINE_GROUPS if target.shape[2] % size == 0]
+    widths = [Width(bits, size) for bits in AFFINE_BITS for size in sizes]
+    plain, fed_back = (_spread(costs, factors.inputs.counts) for costs in (factors.plain, factors.fed_back))
+    # `low` takes no gradients, so it feeds nothing back between rows.
+    fitted = {"low": Costs(plain.rows, fed_back.columns), "calibrated": fed_back}
+    noises = _noises(target, [plain, *fitted.values()], sizes, device)
+    losses = {"rtn": _rounding_losses(target, plain, noises[0, 0], widths)}
+    for method, noise in zip(fitted, noises[1:].sum(-1).tolist(), strict=True):
+        share = 1 if is_table or method == "low" else _UNCORRECTED
+        losses[method] = [
+            share * _FITTED[width.bits] * noise[sizes.index(width.group_size)] / _top(width) ** 2
+            for width in widths
+        ]
+    return {
+        method: {
+            str(width): loss * (1 + (0 if is_table else _COMPOUNDING[method]) / _top(width) ** 2)
+            for width, loss in zip(widths, found, strict=True)
+        }
+        for method, found in losses.items()
+    }
+
+
+def _top(width: Width) -> int:
+    return 2**width.bits - 1
+
+
+def _spread(costs: Costs, counts: Tensor) -> Costs:
+    """The costs if some of the tokens went to every expert alike, as on other text they might.
+
+    An expert's rows share out its loss, and its columns are sums over its `counts` tokens.
+    """
+    if len(counts) == 1:
+        return costs
+    rows, columns, counts = *costs, counts.to(costs.rows.device)[:, None]
+    per_token = (columns + _PRIOR_TOKENS * columns.sum(0) / counts.sum()) / (counts + _PRIOR_TOKENS)
+    rows = (counts * rows + _PRIOR_TOKENS * (counts * rows).sum(0) / counts.sum()) / (counts + _PRIOR_TOKENS)
+    return Costs(rows, torch.lerp(columns, counts.mean() * per_token, _EVEN_ROUTING))
+
+
+def _noises(target: Target, methods: list[Costs], sizes: list[int], device: torch.device) -> Tensor:
+    """`[methods, sizes, rows of all experts]`: the loss of errors as wide as each group's range."""
+    experts, height, width = target.shape
+    noises = torch.zeros(len(methods), len(sizes), experts, height, device=device)
+    for expert, some in product(range(experts), slabs(height, width)):
+        weights = target.read_rows(expert * height + some.start, expert * height + some.stop, device)
+        for place, size in enumerate(sizes):
             groups = weights.unflatten(-1, (-1, size))
-            # An error is uniform over a step.
             squares = (groups.amax(-1) - groups.amin(-1)).square() / 12
-            for method, (rows, columns) in methods.items():
+            for method, (rows, columns) in enumerate(methods):
                 # MPS has sorted strided views as if they were contiguous (pytorch issue 175187).
                 ranked = columns[expert].contiguous().view(-1, size).sort(descending=True).values
-                if method == "calibrated":
+                if method:
                     # A fitted grid puts a level on the one weight of a group that outweighs the rest.
                     ranked[..., 0] = ranked[..., 1]
-                totals[method][str(size)] += float(rows[expert, some] @ squares @ ranked.sum(-1))
-    return totals
+                noises[method, place, expert, some] = rows[expert, some] * (squares @ ranked.sum(-1))
+    return noises.flatten(2)
+
+
+def _rounding_losses(target: Target, costs: Costs, noise: Tensor, widths: list[Width]) -> list[float]:
+    """From the true errors of a sample of rows. MLX's grid holds a group's largest weight exactly."""
+    _, height, columns = target.shape
+    chosen, gains = priority_sample(noise, max(_SAMPLED_ROWS, _SAMPLED_WEIGHTS // columns))
+    weights = target.read_chosen(chosen).cpu().numpy()
+    if not np.isfinite(weights).all():
+        raise InputError(f"Tensor {target.name} holds NaN or infinity. Download or export it again.")
+    each = ((costs.rows.flatten()[chosen] * gains)[:, None] * costs.columns[chosen // height]).cpu().numpy()
+    losses, rounded = [], np.empty_like(weights)
+    for width in widths:
+        expand_packed(quantize(weights, width), width.group_size, width.bits, rounded)
+        rounded -= weights
+        losses.append(float(np.vdot(each * rounded, rounded)))
+    return losses
+
+
+def priority_sample(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Indices in order, and how many each stands for (Duffield et al., "Priority sampling", 2007)."""
+    if len(sizes) <= count:
+        return torch.arange(len(sizes), device=sizes.device), torch.ones_like(sizes)
+    sizes = sizes + 1e-30
+    draws = 1 - torch.rand(len(sizes), generator=torch.Generator().manual_seed(0)).to(sizes.device)
+    priorities, indices = (sizes / draws).topk(count + 1)
+    chosen = indices[:-1].contiguous().sort().values
+    return chosen, (priorities[-1] / sizes[chosen]).clamp(min=1)
 
 
 def weight_factors(

@@ -107,7 +107,7 @@ def rebased_adapter(adapter: Adapter, way: Basis) -> Adapter:
     for name, tensor in adapter.replacements.items():
         if is_rotated and len(tensor.shape) == 1 and name.endswith(".weight") and common_name(name) in steps:
             raise InputError(
-                f"The adapter replaces {name}, and this model has its norms folded into a rotation. {_MERGE_FIRST}"
+                f"The adapter replaces {name}, and this model has its norms folded away. {_MERGE_FIRST}"
             )
     updates = {}
     for module, update in adapter.updates.items():

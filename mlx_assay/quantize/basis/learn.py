@@ -12,7 +12,7 @@ from mlx_assay.quantize.basis.links import Link, Links, Mlp, folded
 from mlx_assay.quantize.basis.ranges import column_scales, grouping, head_mixing
 from mlx_assay.quantize.calibration.target import slabs
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING
-from mlx_assay.quantize.sensitivity import Factors
+from mlx_assay.quantize.sensitivity import Factors, priority_sample
 from mlx_assay.quantize.width import Width
 from mlx_assay.transforms.basis import Change, steps_by_tensor, through
 
@@ -149,15 +149,11 @@ def _mlp_changes(mlp: Mlp, reader: Factors) -> Iterator[Change]:
 
 def _sample(factors: Factors, count: int, expert: int | None = None) -> Tensor:
     """At most `count` rows of one expert or of all, times the root of their cost and over their top code."""
-    _, height, width = factors.target.shape
     costs = _floored(factors.fed_back.rows)
     costs = costs.flatten() if expert is None else costs[expert]
-    chosen, gains = _drawn(costs, count)
-    first, rows = (expert or 0) * height, []
-    for some in slabs(len(costs), width):
-        here = chosen[(some.start <= chosen) & (chosen < some.stop)] - some.start
-        rows.append(factors.target.read_rows(first + some.start, first + some.stop, costs.device)[here])
-    return torch.cat(rows) * (costs[chosen] * gains).sqrt()[:, None] / (2 ** _width(factors).bits - 1)
+    chosen, gains = priority_sample(costs, count)
+    rows = factors.target.read_chosen(chosen + (expert or 0) * factors.target.shape[1])
+    return rows * (costs[chosen] * gains).sqrt()[:, None] / (2 ** _width(factors).bits - 1)
 
 
 def _floored(costs: Tensor) -> Tensor:
@@ -166,19 +162,8 @@ def _floored(costs: Tensor) -> Tensor:
 
 
 def _fewer(rows: Tensor, count: int) -> Tensor:
-    chosen, gains = _drawn(rows.square().sum(1), count)
+    chosen, gains = priority_sample(rows.square().sum(1), count)
     return rows[chosen] * gains.sqrt()[:, None]
-
-
-def _drawn(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Priority sampling (Duffield et al., 2007): the indices in order, and how many each one stands for."""
-    if len(sizes) <= count:
-        return torch.arange(len(sizes), device=sizes.device), torch.ones_like(sizes)
-    sizes = sizes + 1e-30
-    draws = 1 - torch.rand(len(sizes), generator=torch.Generator().manual_seed(0)).to(sizes.device)
-    priorities, indices = (sizes / draws).topk(count + 1)
-    chosen = indices[:-1].sort().values
-    return chosen, (priorities[-1] / sizes[chosen]).clamp(min=1)
 
 
 def _width(factors: Factors) -> Width:

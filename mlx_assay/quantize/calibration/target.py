@@ -13,6 +13,8 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.models.family import block_number
 from mlx_assay.quantize.width import Width
 
+_SLAB = 1 << 22
+
 
 @dataclass(frozen=True)
 class Target:
@@ -35,6 +37,13 @@ class Target:
         """`[stop - start, columns]` in float32, counting rows through all the experts."""
         return torch.from_numpy(self.weight.read_rows(start, stop).astype(np.float32)).to(device)
 
+    def read_chosen(self, chosen: Tensor) -> Tensor:
+        """The rows at these rising indices, in float32 on their device."""
+        indices, columns = chosen.cpu().numpy(), self.shape[2]
+        runs = np.split(indices, np.flatnonzero(np.diff(indices * columns // _SLAB)) + 1)
+        rows = [self.weight.read_rows(int(run[0]), int(run[-1]) + 1)[run - run[0]] for run in runs]
+        return torch.from_numpy(np.concatenate(rows).astype(np.float32)).to(chosen.device)
+
     def read(self, experts: slice, device: torch.device) -> Tensor:
         """`[experts, rows, columns]` in float32."""
         _, rows, columns = self.shape
@@ -48,7 +57,7 @@ def in_layer(targets: Sequence[Target], layer: int | None) -> list[Target]:
 
 def slabs(count: int, size: int) -> list[slice]:
     """Split `count` things of `size` elements each into runs whose temporaries stay small."""
-    step = max(1, (1 << 22) // size)
+    step = max(1, _SLAB // size)
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
