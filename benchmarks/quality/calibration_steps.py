@@ -21,6 +21,7 @@ from benchmarks.quality.size_against_loss import download_source
 from mlx_assay.convert import calibrated, convert
 from mlx_assay.quantize import asymmetric, gptq, grids
 from mlx_assay.quantize.calibration.text import token_windows
+from mlx_assay.quantize.effort import EFFORTS, NORMAL
 from mlx_assay.quantize.hessian import INPUT_DAMPING
 
 WINDOWS = 16
@@ -38,7 +39,7 @@ LEFT_OUT = {
         asymmetric, "INPUT_DAMPING", INPUT_DAMPING._replace(sampling=1e4)
     ),
     "the search for each group's grid": patch.object(gptq, "round_group", full_range),
-    "feedback between rows": patch.object(gptq, "ROW_BLOCKS", (1,)),
+    "feedback between rows": patch.dict(EFFORTS, normal=NORMAL._replace(row_blocks=(1,))),
     "the correction": patch.object(asymmetric, "CORRECTION", 0),
     "the residual stream's part in the correction": patch.object(asymmetric, "find_writers", lambda *_: {}),
     "half of the text": patch.object(calibrated, "token_windows", lambda *given: token_windows(*given)[::2]),

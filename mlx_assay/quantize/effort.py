@@ -14,6 +14,8 @@ class Effort(NamedTuple):
     """The places that each end of a group's range is tried at. Every pair is tried."""
     finalists: int
     """The ranges that are then tried with error feedback."""
+    row_blocks: tuple[float, ...] = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+    """Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest."""
     changes_basis: bool = False
 
     def sample(self, windows: list[list[int]]) -> list[list[int]]:
@@ -24,5 +26,6 @@ class Effort(NamedTuple):
 
 LOW = Effort(windows=32, length=128, backward_share=0, clips=3, finalists=2)
 NORMAL = Effort(windows=None, length=None, backward_share=0.35, clips=5, finalists=6)
-HIGH = Effort(windows=None, length=None, backward_share=1, clips=7, finalists=12, changes_basis=True)
+_MANY_BLOCKS = tuple((end / 24) ** 1.5 for end in range(1, 25))
+HIGH = NORMAL._replace(backward_share=1, clips=7, finalists=12, row_blocks=_MANY_BLOCKS, changes_basis=True)
 EFFORTS = {"low": LOW, "normal": NORMAL, "high": HIGH}

@@ -21,8 +21,6 @@ from mlx_assay.quantize.effort import NORMAL, Effort
 from mlx_assay.quantize.grids import round_group
 from mlx_assay.quantize.width import Width
 
-# Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest.
-ROW_BLOCKS = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 _CACHED_ROWS = 2048
 
 
@@ -79,7 +77,7 @@ def round_weights(
     # Each block holds its weights until it is rounded, and their errors from then on.
     errors = _take_rows(weights.reshape(runs, size, columns), outputs.order)
     blocks = []
-    for start, stop in pairwise(sorted({0, *(round(end * size) for end in ROW_BLOCKS)})):
+    for start, stop in pairwise(sorted({0, *(round(end * size) for end in effort.row_blocks)})):
         now = slice(start, stop)
         block = _round_rows(
             _compensated(errors, outputs, now).reshape(stack, -1, columns), inputs, width, dtype, effort

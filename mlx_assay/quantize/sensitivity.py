@@ -1,7 +1,7 @@
 """Estimate the KL that quantizing each weight would add, at any width and by any method.
 
 Plain rounding's error is measured on a sample of rows, and a calibration's is modelled as noise. The
-Kronecker factors from `fisher.py` turn an error into a KL. `allocation.py` then spends a budget by these figures.
+Kronecker factors from `fisher.py` turn an error into a KL. `allocation.py` spends a budget by these figures.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +16,10 @@ from torch import Tensor
 from mlx_assay.devices.torch_operations import spot_checks
 from mlx_assay.errors import InputError
 from mlx_assay.kernels import expand_packed
-from mlx_assay.quantize.calibration.replay import Replay
+from mlx_assay.quantize.calibration.replay import Examples, Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
-from mlx_assay.quantize.fisher import HeadFisher, block_factors
+from mlx_assay.quantize.fisher import Ends, HeadFisher, block_factors
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING, TABLE_DAMPING, Damping, Hessian
 from mlx_assay.quantize.rtn import quantize
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, Width
@@ -65,16 +65,17 @@ class Factors(NamedTuple):
 @torch.no_grad()
 def measure(
     reference: Reference,
-    windows: list[list[int]],
+    windows: Examples,
     targets: Sequence[Target],
     folder: Path,
     advance: Callable[[float], None],
+    ends_of: Callable[[Replay, int], Ends] = HeadFisher,
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each target that the text reaches. `folder` takes the activations meanwhile."""
     with spot_checks(reference.device):
         return {
             name: _sensitivity(factors, reference.device)
-            for block in weight_factors(reference, windows, targets, folder, advance)
+            for block in weight_factors(reference, windows, targets, folder, advance, ends_of)
             for name, factors in block.items()
         }
 
@@ -168,15 +169,16 @@ def priority_sample(sizes: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def weight_factors(
     reference: Reference,
-    windows: list[list[int]],
+    windows: Examples,
     targets: Sequence[Target],
     folder: Path,
     advance: Callable[[float], None],
+    ends_of: Callable[[Replay, int], Ends] = HeadFisher,
 ) -> Iterator[dict[str, Factors]]:
     """By name, for each block from the last to the first, and then for the weights outside them."""
     work = Workspace(folder, reference.device)
     replay = Replay(reference, windows, work, lambda share: advance(_FORWARD * share))
-    head = HeadFisher(replay, len(replay.batches))
+    head = ends_of(replay, len(replay.batches))
     # The KL is half of the quadratic form.
     unit = 2 * replay.tokens
     for layer in reversed(replay.layers):

@@ -22,8 +22,8 @@ Open = Callable[[Basis], tuple[Reference, Sequence[Target]]]
 
 _PROBE_TOKENS, _TOLERANCE = 24, 1e-3
 # The windows that the stream's order is measured on, and those for the blocks' changes.
-_STREAM_WINDOWS, _BLOCK_WINDOWS = 4, 16
-_STREAM_SHARE = 0.2
+_STREAM_WINDOWS, _BLOCK_WINDOWS = 6, 8
+_STREAM_SHARE = 0.35
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from mlx_assay.transforms.basis import Change, steps_by_tensor, through
 
 # The rows that stand for a set of weights, and for each of the weights that read the stream.
 _ROWS, _STREAM_ROWS = 2048, 8192
-_SWEEPS = 8
+_SWEEPS = 12
 _UNSEEN = 0.1
 
 Block = Mapping[str, Factors]
