@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.conversion import measure
+from mlx_assay.convert.options import EFFORTS
 from tests import tiny
 
 ATTENTION = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -24,19 +25,25 @@ MODELS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("work", type=Path)
-    work = parser.parse_args().work
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    args = parser.parse_args()
+    work = args.work
     work.mkdir(parents=True, exist_ok=True)
     # Little text keeps activations from hiding any growth in what is kept for each layer.
     text = work / "text.txt"
     text.write_text(" ".join(map(str, range(550))))
-    print("| Model | Layers | Seconds | Peak RSS (MB) |\n|---|---|---|---|")
-    for (model, widths), layers in product(MODELS.items(), (2, 20)):
+    print("| Model | Effort | Layers | Seconds | Peak RSS (MB) |\n|---|---|---|---|---|")
+    for model, layers in product(args.models, (2, 20)):
         source, output = work / f"{model}-{layers}", work / "output"
-        tiny.save_model(source, model, dtype=torch.bfloat16, num_hidden_layers=layers, **ATTENTION, **widths)
-        shutil.rmtree(output, ignore_errors=True)
-        flags = ["--bits", 4, "--method", "calibrated", "--calibration", text, "--no-verify"]
-        seconds, peak = measure([sys.executable, "-m", "mlx_assay", "convert", source, "-o", output, *flags])
-        print(f"| {model} | {layers} | {seconds:.0f} | {peak / 1e6:.0f} |", flush=True)
+        sizes = {"num_hidden_layers": layers, **ATTENTION, **MODELS[model]}
+        tiny.save_model(source, model, dtype=torch.bfloat16, **sizes)
+        for effort in EFFORTS:
+            shutil.rmtree(output, ignore_errors=True)
+            flags = ["--bits", 4, "--effort", effort, "--calibration", text, "--no-verify"]
+            seconds, peak = measure(
+                [sys.executable, "-m", "mlx_assay", "convert", source, "-o", output, *flags]
+            )
+            print(f"| {model} | {effort} | {layers} | {seconds:.0f} | {peak / 1e6:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
