@@ -210,7 +210,8 @@ class Search:
             return None
         spare = min(spare, sum(max(choice.nbytes for choice in options) for options in choices))
         widths = {side: [FLOAT_BITS] * self.sizes.layers for side in SIDES}
-        for lane, pick in zip(lanes, allocate(choices, spare), strict=True):
+        # With few lanes, the plan that fills the budget best can be far from the one that loses least.
+        for lane, pick in zip(lanes, allocate(choices, spare, nearly_full=0), strict=True):
             widths[lane.side][lane.layer] = WIDTHS[pick]
         return replace(setting, keys=tuple(widths["keys"]), values=tuple(widths["values"]))
 
