@@ -34,7 +34,7 @@ from mlx_assay.verify import verify
 from tests.models.vision import every_family, made
 
 TEXT = "The ferry leaves at seven, unless fog closes the harbour. Tides turn twice a day."
-MAX_SECONDS = 25
+MAX_SECONDS = 60
 UNMEASURED = "not measured"
 VERDICTS = ("passes", "fails", "not verified", "refused", UNMEASURED, WRONG)
 

@@ -38,7 +38,7 @@ class Fixes:
     spell_for_drafts: Callable[[Config], Config] = lambda config: {}
     """As `spell`, for a text model with a draft head, which mlx-vlm must open too. None removes a key."""
 
-    relayout: Callable[[Weights, Shapes], Weights] = lambda weights, shapes: weights
+    relayout: Callable[[Weights, Shapes, Config], Weights] = lambda weights, shapes, config: weights
     """A source's tensors in the form that the definition's `sanitize` expects. `shapes` are the model's."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """Regular expressions and their replacements, tried on a tensor that the model has no place for."""
@@ -47,6 +47,8 @@ class Fixes:
 
     deviations: Callable[[Config], Iterable[Deviation]] = lambda config: ()
     """How either runtime departs from PyTorch, beyond what `text/stock.py` finds for any family."""
+    draft_deviation: str | None = None
+    """How mlx-vlm's draft head departs from PyTorch's. That costs speed, and changes no reply."""
     overrides: tuple[str, ...] = ()
     """The ids of general deviations that do not apply, because `deviations` decides them."""
     only_scaling: str | None = None
@@ -60,6 +62,8 @@ class Fixes:
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
     mend_features: Callable[..., None] = lambda *_: None
     """Changes in place what mlx-vlm makes of a prompt with images: `(model, config, ids, features)`."""
+    has_own_inputs: bool = False
+    """Whether mlx-vlm's model takes a picture in another form than transformers' processor gives it."""
     without_images: str | None = None
     """For a vision model whose decoder has no class of its own, the text family that computes the same."""
     splits: bool = False

@@ -37,7 +37,7 @@ def lenient_sanitize(model: nn.Module, config: Config) -> Sanitize:
 
     def lenient(weights: Weights) -> Weights:
         current = next(copies)
-        weights = _unfused(fixes.relayout(_with_prefix(weights, shapes), shapes), shapes)
+        weights = _unfused(fixes.relayout(_with_prefix(weights, shapes), shapes, config), shapes)
         weights = getattr(current, "sanitize", dict)(weights)
         weights = {_placed(name, fixes.renames, shapes): weight for name, weight in weights.items()}
         _stack_experts(weights, shapes)

@@ -1,4 +1,4 @@
-"""A multi-token prediction head in PyTorch, which transformers leaves out when it loads these families.
+"""A multi-token prediction head in PyTorch. For most families, transformers leaves it out.
 
 The head joins a token's final state to the next token's embedding, and runs decoder layers on the result
 (DeepSeek-V3, arXiv:2412.19437, section 2.2). So it is built as a short model of the same family: its layers
@@ -8,6 +8,7 @@ and its norms are transformers' own, and only the joining is ours.
 import copy
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -16,15 +17,17 @@ import numpy as np
 import torch
 
 from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
-from mlx_assay.checkpoint.config import text_section
+from mlx_assay.checkpoint.config import text_section, with_setting
 from mlx_assay.checkpoint.tied import base_prefix
 from mlx_assay.models.layouts import is_draft, is_shared_with_draft
 from mlx_assay.models.text.half import text_half
-from mlx_assay.reference.model import Reference, open_reference
+from mlx_assay.reference.model import Reference, build_skeleton, open_reference
 from mlx_assay.upstream.transformers.classes import parsed_config
+from mlx_assay.upstream.transformers.drafts import head_output, loaded_head
 
 # Other heads carry several streams of state, or are joined in another way.
 _JOINED_SO = re.compile(r"qwen3_5(_moe)?(_text)?|qwen3_next|mellum|nemotron_h|bailing_hybrid|glm_moe_dsa")
+_IN_TRANSFORMERS = ("qwen4_moe", "qwen4_moe_text")
 _OWN_PARTS = {
     "embedding": r"\.(pre_fc_norm_embedding|enorm)\.weight$",
     "hidden": r"\.(pre_fc_norm_hidden|hnorm)\.weight$",
@@ -40,22 +43,29 @@ class HeadInputs(NamedTuple):
     embeddings: np.ndarray
     """Of the token after each position."""
     hidden: np.ndarray
-    """The model's state at each position, after its final norm."""
+    """The model's state at each position, after its final norm. Several streams lie side by side, unmixed."""
 
 
 def knows_head(checkpoint: Checkpoint) -> bool:
-    return _JOINED_SO.fullmatch(checkpoint.config["model_type"]) is not None
+    model_type = checkpoint.config["model_type"]
+    return model_type in _IN_TRANSFORMERS or _JOINED_SO.fullmatch(model_type) is not None
 
 
 def head_inputs(model: Reference, texts: Sequence[np.ndarray]) -> list[HeadInputs]:
     """`texts` are token ids. They share one pass through the model."""
 
+    decoder = model.model.get_decoder()
+
     def run(text: np.ndarray) -> HeadInputs:
-        embeddings = model.model.get_input_embeddings()(torch.tensor(text[None], device=model.device))
-        states = model.model.get_decoder()(inputs_embeds=embeddings[:, :-1], use_cache=False)[0]
+        ids = torch.tensor(text[None], device=model.device)
+        embeddings = model.model.get_input_embeddings()(ids)
+        states = decoder(input_ids=ids[:, :-1], use_cache=False)[0]
         return HeadInputs(embeddings[:, 1:].cpu().numpy(), states.cpu().numpy())
 
-    return model.run([partial(run, text) for text in texts])
+    with ExitStack() as stack:
+        if mixer := getattr(decoder, "hyper_connection_mixer", None):
+            stack.enter_context(mixer.register_forward_hook(lambda _, inputs, __: inputs[0]))
+        return model.run([partial(run, text) for text in texts])
 
 
 def best_tokens(model: Reference, states: np.ndarray) -> np.ndarray:
@@ -73,6 +83,8 @@ def best_tokens(model: Reference, states: np.ndarray) -> np.ndarray:
 
 def head_states(checkpoint: Checkpoint, inputs: Sequence[HeadInputs]) -> list[np.ndarray]:
     """What the source's head gives the shared output head, in float32."""
+    if checkpoint.config["model_type"] in _IN_TRANSFORMERS:
+        return states_by_transformers(checkpoint, inputs)
     if "text_config" in checkpoint.config:
         checkpoint = text_half(checkpoint)
     head = {name: tensor for name, tensor in checkpoint.tensors.items() if is_draft(name, checkpoint.config)}
@@ -98,6 +110,18 @@ def head_states(checkpoint: Checkpoint, inputs: Sequence[HeadInputs]) -> list[np
         return decoder(inputs_embeds=projected, use_cache=False)[0].cpu().numpy()
 
     return short.run([partial(run, given) for given in inputs])
+
+
+def states_by_transformers(checkpoint: Checkpoint, inputs: Sequence[HeadInputs]) -> list[np.ndarray]:
+    """As `head_states`, from transformers' own head."""
+    # Some configs leave out that there is a head, or count it under another name.
+    checkpoint = replace(checkpoint, config=with_setting(checkpoint.config, "num_mtp_layers", 1))
+    head = loaded_head(
+        build_skeleton(checkpoint, None, trust_remote_code=False),
+        [name for name in checkpoint.tensors if is_draft(name, checkpoint.config)],
+        lambda name: torch.tensor(checkpoint.tensors[name].read().astype(np.float32)),
+    )
+    return [head_output(head, *map(torch.tensor, given)).numpy() for given in inputs]
 
 
 def _short_model(checkpoint: Checkpoint, layers: dict[str, LazyTensor], final: LazyTensor) -> Checkpoint:

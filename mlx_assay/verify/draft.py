@@ -16,6 +16,7 @@ from mlx_assay.checkpoint.source import DRAFT_FOLDER, is_draft_file
 from mlx_assay.convert.draft import DraftHead, folder_head, has_draft_folder, has_draft_head, source_head
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger
+from mlx_assay.models.fixes import fixes_for
 from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.quantize.rtn import NotFinite
 from mlx_assay.quantize.width import Width
@@ -141,8 +142,12 @@ def _compared(context: Context, ours: DraftHead, original: DraftHead) -> Finding
     # An MLX source's head is in MLX's layout already, so only MLX runs it.
     is_split = source.is_mlx or has_draft_folder(source)
     expected = _states(original, original.weights, inputs) if is_split else _rows(head_states(source, inputs))
-    errors = np.linalg.norm(twin - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    if not (error := float(np.quantile(errors, _SHARE_COMPARED))) <= _MOST_ERROR:
+    error = _error(twin, expected)
+    known = None if error <= _MOST_ERROR else fixes_for(source.config["model_type"]).draft_deviation
+    # Where mlx-vlm is known to depart, the folder's head must still be the one that it makes of the source.
+    if known:
+        error = _error(twin, _states(original, original.weights, inputs))
+    if not error <= _MOST_ERROR:
         cause = (
             f"With the source's weights, the draft head's states are {error:.2g} of their size from "
             f"the source head's. Check {DRAFT_FOLDER}/{CONFIG}, or delete {DRAFT_FOLDER}/ to go without it."
@@ -151,11 +156,21 @@ def _compared(context: Context, ours: DraftHead, original: DraftHead) -> Finding
     both = np.concatenate([expected, _states(ours, ours.weights, inputs)])
     wanted, drafted = np.split(best_tokens(model, both), 2)
     agreement = float(np.mean(wanted == drafted))
+    same = f"It drafts the same token at {agreement:.1%} of {len(wanted):,} positions."
+    if known:
+        return Finding(
+            "warning", DRAFT_FOLDER, f"In the draft head, mlx-vlm {known}. {same}", KIND, agreement
+        )
     cause = (
         f"The draft head computes what the source's does in {'MLX' if is_split else 'PyTorch'}, "
-        f"to {error:.0e}. It drafts the same token at {agreement:.1%} of {len(wanted):,} positions."
+        f"to {error:.0e}. {same}"
     )
     return Finding("passed", DRAFT_FOLDER, cause, KIND, agreement)
+
+
+def _error(got: np.ndarray, wanted: np.ndarray) -> float:
+    errors = np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    return float(np.quantile(errors, _SHARE_COMPARED))
 
 
 def _states(head: DraftHead, weights: Mapping[str, LazyTensor], inputs: Sequence["HeadInputs"]) -> np.ndarray:

@@ -43,12 +43,13 @@ HEADS = {
     ),
     "bailing_hybrid": (_ONE, {_NEXT: 3}, _joined(_NEXT, f"{_NEXT}.final_layernorm")),
     "glm_moe_dsa": (_ONE, {_NEXT: 3}, _joined(_NEXT, f"{_NEXT}.shared_head.norm")),
+    "qwen4_moe_text": ({}, {"mtp.layers.0": 3}, None),
     "glm4_moe_lite": (_ONE, {_NEXT: 3}, _joined(_NEXT, f"{_NEXT}.shared_head.norm")),
 }
 
 
 def save(folder, model_type):
-    settings, layers, (*norms, projection, final) = HEADS[model_type]
+    settings, layers, own = HEADS[model_type]
     if model_type == "qwen3_5":
         others.save(folder, model_type)
     else:
@@ -60,15 +61,33 @@ def save(folder, model_type):
         noise = torch.randn(tensor.shape, generator=generator)
         return tensor + 0.1 * noise if tensor.ndim == 1 else noise / tensor.shape[-1] ** 0.5
 
-    last_norm = next(
-        tensor
-        for name, tensor in tensors.items()
-        if re.fullmatch(r"[a-z_.]*(model|backbone)\.norm(_f)?\.weight", name)
-    )
-    head = {f"{name}.weight": like(last_norm) for name in (*norms, final)}
-    head[f"{projection}.weight"] = like(torch.empty(len(last_norm), 2 * len(last_norm)))
+    head = {
+        name: like(tensor) for name, tensor in (_joining(tensors, *own) if own else _streams(tensors)).items()
+    }
     for layer, number in layers.items():
         found = (re.fullmatch(rf".*\.layers\.{number}\.(.+)", name) for name in tensors)
         head |= {f"{layer}.{match[1]}": like(tensors[match[0]]) for match in found if match}
     save_file(tensors | head, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _joining(tensors, embedding, hidden, projection, final):
+    pattern = r"[a-z_.]*(model|backbone)\.norm(_f)?\.weight"
+    norm = next(tensor for name, tensor in tensors.items() if re.fullmatch(pattern, name))
+    norms = {f"{name}.weight": norm for name in (embedding, hidden, final)}
+    return norms | {f"{projection}.weight": torch.empty(len(norm), 2 * len(norm))}
+
+
+def _streams(tensors):
+    """Qwen4's head projects its two inputs apart, and mixes its streams at the end."""
+    mixer = {"mtp." + name.partition(".")[2]: t for name, t in tensors.items() if "model.hyper_conn" in name}
+    size, streams = (
+        tensors["lm_head.weight"].shape[1],
+        len(mixer["mtp.hyper_connection_mixer.hc_norm.weight"]),
+    )
+    return mixer | {
+        "mtp.pre_fc_norm_embedding.weight": torch.zeros(size),
+        "mtp.pre_fc_norm_hidden.weight": torch.zeros(streams),
+        "mtp.fc_embedding.weight": torch.empty(size, size),
+        "mtp.fc_hidden.weight": torch.empty(size, size),
+    }

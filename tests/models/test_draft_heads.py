@@ -11,9 +11,13 @@ from mlx_vlm.speculative.drafters import load_drafter
 from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
 from mlx_vlm.utils import load_model
 
+from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.publish import publish
 from mlx_assay.reference.cache import reference_cache
+from mlx_assay.reference.draft import head_inputs, head_states, states_by_transformers
+from mlx_assay.reference.model import open_reference
+from mlx_assay.upstream.mlx_vlm import drafts
 from mlx_assay.verify import api, draft, verify
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.probes import ProbeOptions
@@ -56,6 +60,27 @@ def test_mlx_vlm_drafts_with_it_and_it_is_pytorchs(converted, family):
     assert drafter.accept_lens
     [finding] = findings(folder)
     assert finding.status == "passed" and "PyTorch" in finding.cause and 0.9 < finding.figure <= 1
+
+
+def test_our_joining_is_that_of_transformers_own_head(converted):
+    source = open_checkpoint(converted("mellum")[0])
+    inputs = head_inputs(open_reference(source), [tiny.IDS[0]])
+    np.testing.assert_allclose(head_states(source, inputs), states_by_transformers(source, inputs), atol=1e-4)
+
+
+def test_qwen4s_head_departs_only_in_the_norm_that_is_named(converted, monkeypatch):
+    _, folder = converted("qwen4_moe_text")
+    model, (drafter, kind) = load_model(folder), load_drafter(str(folder / "mtp"))
+    assert greedy(model, draft_model=drafter, draft_kind=kind) == greedy(model)
+    [finding] = findings(folder)
+    assert finding.status == "warning" and "streams together" in finding.cause
+
+    def built(config, build=drafts.build_drafter):
+        (mended := build(config)).pre_fc_norm_hidden.group_size = config["text_config"]["hidden_size"]
+        return mended
+
+    monkeypatch.setattr(drafts, "build_drafter", built)
+    assert [finding.status for finding in findings(folder)] == ["passed"]
 
 
 def test_floats_are_those_that_mlx_vlm_splits_off(converted, tmp_path):

@@ -1,5 +1,6 @@
 """GPT-2: mlx-lm expects OpenAI's release, whose tensors have no prefix."""
 
+from mlx_assay.checkpoint import Config
 from mlx_assay.models.fixes import (
     Fixes,
     Shapes,
@@ -8,7 +9,7 @@ from mlx_assay.models.fixes import (
 )
 
 
-def relayout(weights: Weights, shapes: Shapes) -> Weights:
+def relayout(weights: Weights, shapes: Shapes, config: Config) -> Weights:
     return {name.removeprefix("transformer."): weight for name, weight in weights.items()}
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlx_assay.checkpoint import Checkpoint, LazyTensor
+from mlx_assay.checkpoint import Checkpoint, Config, LazyTensor
 from mlx_assay.models.fixes import (
     Fixes,
     Shapes,
@@ -11,7 +11,7 @@ from mlx_assay.models.fixes import (
 from mlx_assay.models.mapping import MappedTensor
 
 
-def relayout(weights: Weights, shapes: Shapes) -> Weights:
+def relayout(weights: Weights, shapes: Shapes, config: Config) -> Weights:
     """Float experts are `[experts, inputs, outputs]`, and `sanitize` expects `[experts, outputs, inputs]`."""
     for name in list(weights):
         if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):

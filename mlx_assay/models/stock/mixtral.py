@@ -23,7 +23,7 @@ def repair(config: Config) -> Transform | None:
     return None if config["sliding_window"] else as_bailing_moe(config, experts, block)
 
 
-def relayout(weights: Weights, shapes: Shapes) -> Weights:
+def relayout(weights: Weights, shapes: Shapes, config: Config) -> Weights:
     """Only a repaired model has Mistral's names for the experts under `mlp`, where they are not known."""
     expert = re.compile(r"(\.mlp\.experts\.\d+\.)(w[123])\b")
     return {expert.sub(lambda found: found[1] + _NAMES[found[2]], name): weights[name] for name in weights}

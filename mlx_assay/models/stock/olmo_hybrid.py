@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlx_assay.checkpoint import Config
 from mlx_assay.models.fixes import (
     Fixes,
     Shapes,
@@ -14,7 +15,7 @@ _RENAMES = {
 }
 
 
-def relayout(weights: Weights, shapes: Shapes) -> Weights:
+def relayout(weights: Weights, shapes: Shapes, config: Config) -> Weights:
     """transformers saves its one convolution in equal thirds, though values are wider than keys."""
     for name in [name for name in weights if name.endswith(".q_conv1d.weight")]:
         names = [name.replace(".q_conv1d", f".{part}_conv1d") for part in "qkv"]

@@ -12,7 +12,7 @@ from mlx_assay.models.fixes import (
 )
 
 
-def relayout(weights: Weights, shapes: Shapes) -> Weights:
+def relayout(weights: Weights, shapes: Shapes, config: Config) -> Weights:
     """Qwen released `[experts, inputs, outputs]`. transformers saves the other order. Only shapes tell."""
     for name in list(weights):
         if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):

@@ -52,4 +52,8 @@ def _definitions(package: Path) -> frozenset[str]:
 
 @cache
 def _decoders(package: Path) -> frozenset[str]:
-    return frozenset(file.parent.name for file in package.glob("models/*/language.py"))
+    return frozenset(
+        file.parent.name
+        for file in package.glob("models/*/__init__.py")
+        if file.with_name("language.py").exists() or b"LanguageModel" in file.read_bytes()
+    )

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -31,9 +32,12 @@ def saved_shapes(model: torch.nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 class Conversions:
-    def __init__(self, model: torch.nn.Module, names: Iterable[str]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, names: Iterable[str], transforms: list[Any] | None = None
+    ) -> None:
         self._model = model
-        transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+        if transforms is None:
+            transforms = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
         renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
         self._converters = {pattern: entry for entry in converters for pattern in entry.source_patterns}

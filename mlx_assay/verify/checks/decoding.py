@@ -22,7 +22,7 @@ from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.raised import blame_folder
 from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
 from mlx_assay.verify.harness.definition import DefinitionError
-from mlx_assay.verify.harness.streamed import StreamedModel, tapped
+from mlx_assay.verify.harness.streamed import Call, StreamedModel, tapped
 from mlx_assay.verify.harness.tolerance import MIXTURE_SLACK, RECURRENT_SLACK, gap
 
 
@@ -37,6 +37,7 @@ class Experiment(NamedTuple):
 
 
 _DECODED_TOKENS, _PADDING = 24, 5
+_BYPASSED = "MLX's definition decodes without calling its layers, so they cannot be loaded one at a time."
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -90,14 +91,28 @@ def _experiments(context: Context) -> Iterator[Experiment]:
             yield Experiment(longest, partial(_cached_decoding, longest, min(crossed) - 1), _judge_decoding)
 
 
-def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> np.ndarray:
+def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> np.ndarray | Finding:
     """Feed `first` tokens, then all but the last, then the last."""
     ids = mx.array(probe.inputs["input_ids"])
     cache = _small_cache(runner)
     for start, stop in pairwise(sorted({0, first, ids.shape[1] - 1, ids.shape[1]})):
-        with tapped(runner.keeping(1, stop - start)):
-            logits = np.asarray(runner.step(ids[:, start:stop], cache)[0, -1:])
-    return logits
+        if (logits := _step(runner, ids[:, start:stop], cache)) is None:
+            return Finding("skipped", "cached decoding", _BYPASSED)
+    return np.asarray(logits[0, -1:])
+
+
+def _step(runner: StreamedModel, ids: mx.array, cache: list[Any]) -> mx.array | None:
+    """None if no layer was called, since only a call loads a layer's weights."""
+    called = set()
+
+    def noting(call: Call) -> Any:
+        called.add(call.path)
+        return call.run()
+
+    with tapped(runner.keeping(1, ids.shape[1], noting)):
+        logits = runner.step(ids, cache)
+        mx.eval(logits)
+    return None if runner.layout.layers and called.isdisjoint(runner.layout.layers) else logits
 
 
 def _judge_decoding(probe: Probe, error: float, agrees: bool) -> Finding:
@@ -114,7 +129,8 @@ def _padded_batch(rows: list[np.ndarray], is_stock: bool, runner: StreamedModel)
     try:
         cache = _small_cache(runner, padding)
         mx.eval(runner.step(ids[:, :-1], cache))
-        return np.asarray(runner.step(ids[:, -1:], cache)[1])
+        logits = _step(runner, ids[:, -1:], cache)
+        return Finding("skipped", "padded batch", _BYPASSED) if logits is None else np.asarray(logits[1])
     except (DefinitionError, InputError):  # `make_cache` refuses a kind of cache that cannot be padded.
         if not is_stock:
             raise

@@ -62,7 +62,7 @@ class ModelPair:
     def is_text_only(self) -> bool:
         """Whether the folder holds only the decoder of a vision model, as mlx-lm converts it."""
         has_tower = any(self.role(name) == "tower" for name in self.folder.tensors)
-        is_vision_model = self.source.family.runtime == "mlx-vlm"
+        is_vision_model = self.source.family.runtime == "mlx-vlm" and bool(self.source.family.image_inputs)
         return is_vision_model and not has_tower and not family_for(self.folder.config).image_inputs
 
     @property

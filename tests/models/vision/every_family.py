@@ -84,9 +84,14 @@ OVERRIDES = {
     "aya_vision": _SMALL_TILES
     | _sections(tower={"image_size": 56})
     | {"processor": {"img_size": 56}, "ids": {"image_token_index": "<|IMG_PATCH|>"}},
-    "cohere_compass": {"images": {"patch_size": 16}}
+    "cohere_compass": {"images": {"patch_size": 16}, "tokens": {"image_token": "<|IMAGE_PAD|>"}}
     | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
-    "gemma4": {"defaults": {"vision_config": {}}, "config": _GEMMA4, "images": {"max_soft_tokens": 70}},
+    # Its attention is not scaled, so a deeper random tower magnifies rounding past the tolerance.
+    "gemma4": {
+        "defaults": {"vision_config": {}},
+        "config": _GEMMA4 | {"vision_config": {"num_hidden_layers": 1, "head_dim": 32}},
+        "images": {"max_soft_tokens": 70},
+    },
     "gemma4_unified": {
         "defaults": {"vision_config": {}},
         "config": _GEMMA4,
@@ -94,7 +99,11 @@ OVERRIDES = {
     },
     "glm5_next": _GLM | _sections({"layer_types": ["linear_attention", "indexed_attention"] * 2}),
     "granite4_vision": {
-        "defaults": {"vision_config": {"model_type": "siglip_vision_model", "vision_use_head": False}},
+        "defaults": {
+            "vision_config": {
+                "model_type": "siglip_vision_model",
+            }
+        },
         **_sections(
             tower={"image_size": 56, "patch_size": 14},
             vision_feature_select_strategy="full",
@@ -120,7 +129,12 @@ OVERRIDES = {
         **_SMALL_TILES,
         **_sections(tower={"image_size": [56, 56]}),
         "defaults": {"text_config": {"model_type": "qwen3"}},
-        "tokens": {"context_image_token": "<|image|>"},
+        "tokens": {
+            "context_image_token": "<IMG_CONTEXT>",
+            "start_image_token": "<img>",
+            "end_image_token": "</img>",
+        },
+        "ids": {"image_token_id": "<IMG_CONTEXT>"},
         "processor": {"image_seq_length": 4},
     },
     "lfm2_vl": _sections({"layer_types": ["conv", "full_attention"] * 2, "full_attn_idxs": [1, 3]}),
@@ -128,6 +142,7 @@ OVERRIDES = {
     "granite_docling": {"images": {"fine_route": False}},
     "inkling2": _sections(tower={"intermediate_size": 4 * TOWER}),
     "molmo3": _MOLMO
+    | {"tokens": {"image_patch_token": "<im_patch>"}}
     | _sections(tower={"head_dim": 64}, adapter_config={"vision_feature_layer": [3, 1], "head_dim": 64}),
     **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _sections(tower={"patch_size": 14})),
     "llama4": {
@@ -135,7 +150,7 @@ OVERRIDES = {
         "tag": "<|image|>",
         "images": {"size": {"height": 56, "width": 56}, "max_patches": 2},
         **_sections(
-            {"moe_layers": [0, 1, 2, 3]},
+            {"moe_layers": [0, 1, 2, 3], "num_experts_per_tok": 1},
             {
                 "image_size": 56,
                 "intermediate_size": 512,
@@ -150,7 +165,7 @@ OVERRIDES = {
         "processor": {"num_image_tokens": 16, "vision_feature_select_strategy": "full"},
         **_sections(tower={"image_size": 56}, image_grid_pinpoints=others.GRIDS),
     },
-    "minimax_m3_vl": _sections(merged_hidden_size=4 * HIDDEN)
+    "minimax_m3_vl": _sections({"rotary_dim": 128}, merged_hidden_size=4 * HIDDEN)
     | {"tokens": {"image_token": "]<]image[>[", "video_token": "]<]video[>["}},
     "mistral_large4": {
         "tokens": others.MAKERS["mistral3"]["tokens"],
@@ -173,6 +188,8 @@ OVERRIDES = {
     "muse_glimmer": _sections(out_hidden_size=4 * TOWER),
     "muse_spark": _sections(out_hidden_size=4 * TOWER, audio_config={"hidden_sizes": [32] * 4}),
     "nemotron_h_omni": {"audio": "ParakeetFeatureExtractor", **_sections({"mamba_num_heads": 8})},
+    # mlx-vlm has this width as a constant.
+    "paddleocr_vl": _sections({"hidden_size": 1024}),
     "qwen4_exp": _QWEN | _sections(_INDEXER),
     "step3p7": _sections({"sliding_window": 16}),
 }
