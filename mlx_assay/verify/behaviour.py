@@ -56,7 +56,7 @@ def check(context: Context) -> Iterator[Finding]:
         return
     # Any rounding changes some words, so only a skill can be lost.
     lost = [
-        skill.words.lower()
+        f'"{skill.words}" ({skill.folder.rate:.0%} against {skill.source.rate:.0%})'
         for name, skill in context.behaviour.items()
         if name != "same"
         and skill.folder
@@ -64,7 +64,7 @@ def check(context: Context) -> Iterator[Finding]:
         and skill.folder.interval[1] < skill.source.interval[0]
     ]
     if lost:
-        yield Finding("warning", _PLACE, f"It is clearly worse than its source in: {'; '.join(lost)}.")
+        yield Finding("warning", _PLACE, f"It does clearly worse than its source at {', '.join(lost)}.")
     else:
         yield Finding("passed", _PLACE, "No skill that was measured is clearly worse than the source's.")
 
