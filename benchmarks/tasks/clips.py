@@ -1,7 +1,7 @@
 """Make the clips of synthetic speech that ship with the package, from the `script.json` beside them.
 
     pip install piper-tts soundfile
-    python -m benchmarks.tasks.clips mlx_assay/tasks/clips mlx_assay/quantize/calibration/clips
+    python -m benchmarks.tasks.clips mlx_assay/tasks/clips mlx_assay/quantize/tasks/clips
 
 Piper draws noise, so each run gives slightly other audio.
 """

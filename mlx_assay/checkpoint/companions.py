@@ -1,13 +1,16 @@
 """The files that travel with a model: tokenizer, templates, processor settings and licence."""
 
 import codecs
+import re
 from fnmatch import fnmatchcase
 
-from mlx_assay.checkpoint.source import Source, read_range
+from mlx_assay.checkpoint.source import STEP_FOLDER, Source, read_range
 from mlx_assay.checkpoint.text import LFS_POINTER, read_json, read_text
 from mlx_assay.disk import folded
 from mlx_assay.errors import InputError
 
+MODULES = "modules.json"
+"""sentence-transformers' list of steps, which is the one JSON companion that holds no object."""
 _VOCABULARIES = ("*.model", "tokenizer.model.v*", "*.tiktoken", "vocab*.json", "vocab*.txt", "tekken.json")
 _LICENCES = ("licen[cs]e*", "notice*", "use_policy*", "copying*")
 # In lower case. `*.py` is a tokenizer's or processor's remote code, which is copied and never run.
@@ -15,7 +18,10 @@ _PATTERNS = (
     *("tokenizer*", *_VOCABULARIES, "merges.txt", "bpe.codes", "emoji.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template*", "additional_chat_templates/*"),
     *("generation_config.json", "*processor_config.json", "*.py"),
-    *_LICENCES,
+    *("normalizer.json", *_LICENCES),
+)
+_STEP_FILES = re.compile(
+    rf"(modules|config_sentence_transformers|sentence_[\w-]+_config|{STEP_FOLDER}/config)\.json"
 )
 # Parsing a vocabulary would double the time of a small conversion, so only its end is looked at.
 _PARSED_BYTES = 200_000
@@ -38,9 +44,16 @@ def notes_on_twins(source: Source) -> tuple[str, ...]:
 
 
 def is_companion(name: str) -> bool:
+    if is_step_file(name):
+        return True
     return "/." not in f"/{name}" and any(
         fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/") for pattern in _PATTERNS
     )
+
+
+def is_step_file(name: str) -> bool:
+    """Whether sentence-transformers reads what to do around the network from this file."""
+    return _STEP_FILES.fullmatch(name) is not None
 
 
 def is_licence(name: str) -> bool:
@@ -63,7 +76,7 @@ def check_companion(source: Source, name: str) -> None:
     path, size = source.path(name), source.files[name]
     if read_range(path, 0, len(LFS_POINTER)) == LFS_POINTER.encode():
         raise InputError(f"{name} is a Git LFS pointer. Run `git lfs pull` in {source.id}.")
-    if name.endswith(".jinja"):
+    if name.endswith(".jinja") or name == MODULES:
         read_text(path)
     elif name.endswith(".json") and (
         size <= _PARSED_BYTES or not read_range(path, size - 64, size).rstrip().endswith(b"}")

@@ -40,7 +40,7 @@ def command(folders: tuple[str, ...], as_json: bool, **flags: Any) -> None:
             )
             for row in comparison.folders
         ]
-        print_table(("Folder", "Size", "KL", "95%", "Top-1", "Trade-off"), rows)
+        print_table(("Folder", "Size", comparison.measure, "95%", "Top-1", "Trade-off"), rows)
         ranked = dict.fromkeys(name for pair in comparison.pairs for name in (pair.closer, pair.further))
         neighbours = set(pairwise(ranked))
         for pair in comparison.pairs:

@@ -15,6 +15,7 @@ Examples:
   mlx-assay generate out --prompt "Name a river." --prompt "Name a tree." --temperature 0.7 --seed 1
   mlx-assay generate out --prompts questions.txt --system "Answer in one line." --json
   mlx-assay generate out-vision --prompt "What is this?" --image photo.jpg
+  mlx-assay generate out-whisper --audio speech.wav
   mlx-assay generate HuggingFaceTB/SmolLM2-135M-Instruct --bits 4 --prompt "Hello" """
 
 
@@ -24,6 +25,7 @@ Examples:
 @click.option("--prompt", "prompts", multiple=True, metavar="TEXT...", help="Several run as one batch.")
 @click.option("--prompts", "prompt_file", metavar="FILE", help="A prompt on each line, as text or JSONL.")
 @click.option("--image", "images", multiple=True, metavar="FILE", help="Shown with every prompt.")
+@click.option("--audio", metavar="FILE", help="Transcribe it with Whisper. --json adds word times.")
 @click.option("--system", metavar="TEXT", help="A system message.")
 @click.option("--raw", is_flag=True, help="Continue the text as it is, with no chat template.")
 @click.option("--max-tokens", default=256, show_default=True, metavar="N")
@@ -50,6 +52,7 @@ def command(
     prompts: tuple[str, ...],
     further_prompts: tuple[str, ...],
     prompt_file: str | None,
+    audio: str | None,
     adapter: str | None,
     bits: int | None,
     group_size: int | None,
@@ -59,6 +62,9 @@ def command(
     **flags: Any,
 ) -> None:
     """Write text with an MLX folder, a Hub id or a Hugging Face folder."""
+    if audio is not None:
+        _transcribe(folder, audio, as_json)
+        return
     from mlx_assay.generate.questions import Question, read_questions
     from mlx_assay.generate.request import Request
 
@@ -94,6 +100,22 @@ def command(
         f"Reply: {tokens:,} tokens, {tokens / result.reply_seconds:.1f} a second. "
         f"Cache: {format_bytes(result.cache_bytes)}."
     )
+
+
+def _transcribe(folder: str, audio: str, as_json: bool) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(str(option.name)) == click.core.ParameterSource.COMMANDLINE
+        if is_given and option.name not in ("folder", "audio", "as_json"):
+            named = option.opts[0] if isinstance(option, click.Option) else "further argument"
+            raise InputError(f"--audio transcribes one file with the folder as it is, and takes no {named}.")
+    from mlx_assay.generate.speech import transcribe
+
+    transcript = transcribe(folder, user_path(audio), with_times=as_json)
+    if as_json:
+        print_json(asdict(transcript))
+    else:
+        print_text(transcript.text)
 
 
 def _print_piece(text: str) -> None:

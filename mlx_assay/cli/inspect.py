@@ -31,7 +31,8 @@ def command(as_json: bool, revision: str | None, **flags: Any) -> None:
     if as_json:
         print_json(plan)
         return
-    print_text(f"{source}: {plan['model_type']}, {plan['parameters']:,} parameters\n")
+    task = f" for {plan['task']}" if plan["task"] else ""
+    print_text(f"{source}: {plan['model_type']}{task}, {plan['parameters']:,} parameters\n")
     print_table(
         ("Module", "Count", "Width", "Size"),
         (
@@ -40,7 +41,9 @@ def command(as_json: bool, revision: str | None, **flags: Any) -> None:
         ),
     )
     print_text(f"\nOutput: {format_bytes(plan['bytes'])}, {plan['bits_per_weight']:.2f} bits a weight")
-    if plan["macs"]:
+    if plan["task"]:
+        print_text(f"Memory to run it: about {format_bytes(plan['memory_bytes'])}")
+    elif plan["macs"]:
         _print_memory(plan)
     for note in plan["notes"]:
         print_text(f"Note: {note}")

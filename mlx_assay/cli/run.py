@@ -66,6 +66,7 @@ def report_sets(sets: "list[MadeSet]", *, quietly: bool) -> None:
         return outcome.folder.name if len(sets) > 1 else outcome.variant
 
     if not quietly:
+        measures = {outcome.measure for outcome in outcomes if outcome.kl is not None} or {"KL"}
         rows = (
             (
                 name(outcome),
@@ -76,7 +77,9 @@ def report_sets(sets: "list[MadeSet]", *, quietly: bool) -> None:
             )
             for outcome in outcomes
         )
-        print_table(("Variant", "Size", "KL", "Grade", "Result"), rows)
+        print_table(
+            ("Variant", "Size", measures.pop() if len(measures) == 1 else "Loss", "Grade", "Result"), rows
+        )
         for outcome in outcomes:
             print_text(f"{name(outcome)}: {outcome.problem or outcome.url or outcome.folder}")
         for made in sets:

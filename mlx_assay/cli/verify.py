@@ -24,6 +24,7 @@ Examples:
 def probe_flags(command: Any) -> Any:
     for option in (
         click.option("--trust-remote-code", is_flag=True, help="Run the checkpoints' own Python code."),
+        click.option("--audio", metavar="FILE", help="For Whisper, in place of the built-in speech."),
         click.option("--image", metavar="FILE", help="For a vision model, in place of a generated picture."),
         click.option("--text", metavar="FILE", help="Measure the loss on this text, not the built-in one."),
         click.option("--revision", metavar="R", help="The source's branch, tag or commit."),
@@ -40,7 +41,7 @@ def probe_flags(command: Any) -> Any:
     "--max-kl",
     type=float,
     metavar="X",
-    help="The highest KL that passes, in nats. Without it, a float folder has 0.03.  [default: 0.75]",
+    help="The highest KL, or other loss of a task, that passes. Floats have 0.03.  [default: 0.75]",
 )
 @click.option("--kv-bits", type=int, metavar="N", help="Also measure a KV cache of this width.")
 @click.option("--long", is_flag=True, help="Test prompts past the sliding window and RoPE limit.")
@@ -86,14 +87,14 @@ def print_report(report: "Report") -> None:
     error = report.conversion.max_abs_error
     # A fault in a tokenizer, or one that only a stock runtime shows, leaves this error small.
     rows["Conversion"] = _status(report.conversion.passed) + (
-        f": float32 logits within {error:.2g} of PyTorch's"
+        f": float32 {report.kind.outputs} within {error:.2g} of PyTorch's"
         if report.conversion.passed and error is not None
         else ""
     )
     if loss := report.loss:
         low, high = loss.kl_interval
         lines = [
-            f"{_status(loss.passed)}: KL {loss.kl:.3g} (95%: {low:.3g} to {high:.3g}), "
+            f"{_status(loss.passed)}: {report.kind.loss} {loss.kl:.3g} (95%: {low:.3g} to {high:.3g}), "
             f"99th percentile {loss.kl_p99:.3g}",
             f"top-1 {loss.top1:.1%}, top-5 {loss.top5:.1%}"
             + (f", perplexity {loss.ppl:.4g} against {loss.reference_ppl:.4g}" if loss.ppl else ""),
@@ -101,7 +102,10 @@ def print_report(report: "Report") -> None:
         ]
         rows["Quantization" if report.quantization else "Rounding"] = "\n".join(lines)
     if as_run := report.as_run:
-        rows["As run"] = f"KL {as_run.kl:.3g}, top-1 {as_run.top1:.1%}"
+        rows["As run"] = "\n".join(
+            [f"{report.kind.loss} {as_run.kl:.3g}, top-1 {as_run.top1:.1%}"]
+            + [f"{label}: {figure}" for label, figure in report.shown_figures.items()]
+        )
     if report.runtimes:
         rows["Runtimes"] = ", ".join(_runtime(*item) for item in report.runtimes.items())
     if report.experts_changed:
@@ -137,7 +141,11 @@ def print_report(report: "Report") -> None:
 def _runtime(name: str, verdict: "RuntimeVerdict") -> str:
     if verdict.status == "skipped":
         return f"{name} not run"
-    return f"{name} not run, and would fail" if name == "swift" else f"{name} {verdict.status}"
+    return (
+        f"{name} not run, and would fail"
+        if verdict.detail.startswith("Not run")
+        else f"{name} {verdict.status}"
+    )
 
 
 def _status(passed: bool) -> str:

@@ -13,6 +13,7 @@ from mlx_assay.checkpoint.source import Source
 from mlx_assay.convert.fit import sized_to_fit
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
+from mlx_assay.convert.plan import lay_out
 from mlx_assay.convert.planner import make_plan, with_quantization_config
 from mlx_assay.convert.record import Record
 from mlx_assay.convert.sources import float_source, map_checkpoint
@@ -39,7 +40,7 @@ class Conversion:
 
     @classmethod
     def of(cls, job: Job, folder: Path, record: Record) -> "Conversion":
-        size = sum(file.stat().st_size for file in folder.glob("model*.safetensors"))
+        size = sum((folder / shard.name).stat().st_size for shard in lay_out(job.plan))
         return cls(folder, size, job.plan.bits_per_weight, record.files, job.plan.notes)
 
 

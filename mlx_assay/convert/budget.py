@@ -8,16 +8,17 @@ import statistics
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, FiniteFloat
 
 from mlx_assay import __version__
-from mlx_assay.checkpoint.text import json_sha256, read_text
+from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.convert.job import Job, require_text_model
 from mlx_assay.convert.plan import Plan, PlannedTensor, lay_out
-from mlx_assay.disk import cache_folder, user_path, write_whole
+from mlx_assay.disk import cache_folder, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.quantize.allocation import Choice, allocate
@@ -25,7 +26,7 @@ from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS, Width
 
 FORMAT = 1
 # One bit changes a loss fourfold, so a rough measurement chooses nearly the same widths.
-_WINDOWS = 12
+_WINDOWS, _TASK_TOKENS = 12, 8192
 
 
 class Sensitivities(BaseModel):
@@ -52,7 +53,7 @@ def sensitivities_for(job: Job) -> Sensitivities:
 
 
 def _cache_path(job: Job) -> Path:
-    text = job.options.calibration and read_text(user_path(job.options.calibration))
+    text = job.calibration_content()
     facts = [__version__, job.checkpoint.fingerprint(), job.plan.config["dtype"], text]
     # A repair renames the weights, and --context decides whether there is one.
     facts.append(job.plan.config["model_type"])
@@ -70,12 +71,14 @@ def _measure(job: Job) -> Sensitivities:
     from mlx_assay.quantize.self_check import on_calibration_device
     from mlx_assay.quantize.sensitivity import measure
 
+    # All that could be quantized is measured, so that the result serves a job with other rules too.
+    every = [replace(target, width=Width(4)) for target in targets(job) if target.shape[-1] % 32 == 0]
+    if job.family.task:
+        return on_calibration_device(partial(_measure_task, job, every), every)
     windows = text_windows(job)
     count = min(_WINDOWS, len(windows))
     windows = [windows[index * len(windows) // count] for index in range(count)]
     tokens = sum(map(len, windows))
-    # All that could be quantized is measured, so that the result serves a job with other rules too.
-    every = [replace(target, width=Width(4)) for target in targets(job) if target.shape[-1] % 32 == 0]
 
     def measure_on(device: Any) -> Sensitivities:
         reference = source_model(job, device)
@@ -93,6 +96,21 @@ def _measure(job: Job) -> Sensitivities:
         return Sensitivities(tokens=tokens, tensors=tensors)
 
     return on_calibration_device(measure_on, every)
+
+
+def _measure_task(job: Job, every: list[Any], device: Any) -> Sensitivities:
+    from mlx_assay.convert.calibrated import estimated_progress, source_model, stacks_of
+    from mlx_assay.quantize.sensitivity import measure
+
+    reference, tensors, tokens = source_model(job, device), {}, 0
+    for stack in stacks_of(job, reference, every, _TASK_TOKENS):
+        with (
+            tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder,
+            estimated_progress(f"Measuring each weight's sensitivity on {stack.tokens:,} tokens") as advance,
+        ):
+            tensors |= measure(reference, stack.examples, stack.targets, Path(folder), advance, stack.ends_of)
+        tokens += stack.tokens
+    return Sensitivities(tokens=tokens, tensors=tensors)
 
 
 def fit_budget(job: Job) -> Plan:

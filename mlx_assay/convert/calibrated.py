@@ -16,7 +16,7 @@ from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.checkpoint.config import text_section
 from mlx_assay.checkpoint.tokenizer import load_tokenizer
 from mlx_assay.convert.job import Job, require_text_model
-from mlx_assay.disk import written_whole
+from mlx_assay.disk import user_path, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice, progress
 from mlx_assay.models.mapping import Span, in_basis, read_spans
@@ -29,8 +29,9 @@ from mlx_assay.quantize.calibration.duration import expected_seconds, in_words
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
-from mlx_assay.quantize.effort import EFFORTS
+from mlx_assay.quantize.effort import EFFORTS, Effort
 from mlx_assay.quantize.self_check import on_calibration_device
+from mlx_assay.quantize.tasks.stacks import Stack, task_stacks
 from mlx_assay.reference.definition import as_pytorch_types_it
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.model import Reference, open_reference
@@ -40,6 +41,7 @@ from mlx_assay.transforms.moves import Join
 from mlx_assay.upstream.transformers.loading import saved_shapes
 
 _FIRST_ESTIMATE_SECONDS = 20.0
+_STACK = "stack-"
 _BESIDE_DECODER = ("tower", "projector")
 
 
@@ -53,9 +55,12 @@ def calibrate(job: Job, work: Path) -> tuple[dict[str, LazyTensor], list[Change]
     # Of several ranks, the first to come does the work.
     with FileLock(folder / "lock"):
         if not (folder / "done").exists():
-            on_calibration_device(partial(_calibrate_on, job, text_windows(job), folder), targets(job))
+            windows = [] if job.family.task else text_windows(job)
+            on_calibration_device(partial(_calibrate_on, job, windows, folder), targets(job))
             (folder / "done").touch()
     tensors = kept_tensors(folder)
+    for stack in folder.glob(f"{_STACK}*"):
+        tensors |= kept_tensors(stack)
     for name, parts in fused_parts(job).items():
         for kind in ("weight", "scales", "biases"):
             stored = [tensors.pop(part.removesuffix("weight") + kind, None) for part in parts]
@@ -71,6 +76,9 @@ def calibrate(job: Job, work: Path) -> tuple[dict[str, LazyTensor], list[Change]
 
 def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torch.device) -> None:
     reference, effort = source_model(job, device), EFFORTS[job.options.effort or "normal"]
+    if job.family.task:
+        _calibrate_task(job, reference, effort, folder)
+        return
     windows, weights = effort.sample(windows), targets(job)
     tokens, routed = sum(map(len, windows)), text_section(job.checkpoint.config).get("num_experts_per_tok")
     seconds = expected_seconds(weights, tokens, routed if isinstance(routed, int) else None, effort, device)
@@ -85,6 +93,22 @@ def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torc
         reference, weights = opened(read_basis(folder / BASIS))
     with estimated_progress(f"Calibrating on {tokens:,} tokens ({device.type})") as advance:
         quantize_model(reference, windows, weights, folder, advance, effort)
+
+
+def _calibrate_task(job: Job, reference: Reference, effort: Effort, folder: Path) -> None:
+    most = effort.windows and effort.length and effort.windows * effort.length
+    for stack in stacks_of(job, reference, targets(job), most):
+        (work := folder / f"{_STACK}{stack.name}").mkdir(exist_ok=True)
+        title = f"Calibrating the {stack.name} on {stack.tokens:,} tokens ({reference.device.type})"
+        with estimated_progress(title) as advance:
+            quantize_model(reference, stack.examples, stack.targets, work, advance, effort, stack.ends_of)
+
+
+def stacks_of(
+    job: Job, reference: Reference, weights: list[Target], most_tokens: int | None
+) -> Iterator[Stack]:
+    given = user_path(job.options.calibration) if job.options.calibration else None
+    return task_stacks(str(job.family.task), job.checkpoint, reference, weights, given, most_tokens)
 
 
 def _links(job: Job) -> Links:

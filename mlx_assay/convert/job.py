@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import mlx.nn as nn
@@ -13,6 +12,8 @@ from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.options import WHOLE_CONTEXT, Options
 from mlx_assay.convert.plan import Plan, lay_out
+from mlx_assay.convert.record import file_sha256
+from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
 from mlx_assay.models.family import Family
@@ -39,10 +40,19 @@ class Job:
             return context_length(self.plan.config)
         return int(self.options.context or USUAL_CONTEXT)
 
+    def calibration_content(self) -> str | None:
+        """The user's text or, for Whisper, the hash of their recording."""
+        if not self.options.calibration:
+            return None
+        path = user_path(self.options.calibration)
+        return file_sha256(path) if self.family.task == "speech" and path.is_file() else read_text(path)
+
     def fingerprint(self) -> str:
         """Equal for two jobs only if they write the same bytes."""
-        calibration = self.options.calibration and read_text(Path(self.options.calibration))
-        options = asdict(self.options) | {"calibration": calibration, "max_size": self.options.max_bytes}
+        options = asdict(self.options) | {
+            "calibration": self.calibration_content(),
+            "max_size": self.options.max_bytes,
+        }
         facts = [__version__, self.checkpoint.fingerprint(), options, self.plan.config]
         if self.update_kept is not None:
             facts.append([tensor.dtype.name for tensor in self.plan.tensors])
@@ -69,6 +79,7 @@ def summarize(job: Job) -> dict[str, Any]:
     return {
         "source": {"id": job.checkpoint.source.id, "revision": job.checkpoint.source.revision},
         "model_type": plan.config["model_type"],
+        "task": job.family.task,
         "parameters": plan.parameters,
         "bytes": sum(shard.nbytes for shard in lay_out(plan)),
         "bits_per_weight": plan.bits_per_weight,
@@ -95,5 +106,5 @@ def _memory(job: Job) -> dict[str, Any]:
 
 
 def require_text_model(job: Job) -> None:
-    if job.family.runtime is None:
+    if job.family.runtime is None and job.family.task is None:
         raise InputError("Calibration and budgets need a model that predicts text. Use --bits alone.")

@@ -38,6 +38,8 @@ def load_for_generation(
         raise InputError("Ranks run a finished folder. Convert first, with --adapter or --bits there.")
     checkpoint = open_own(folder, ranks)
     family = family_for(checkpoint.config)
+    if family.task == "speech":
+        raise InputError("Whisper takes speech, and no prompt. Give --audio FILE.")
     if family.runtime is None:
         raise InputError(f"A {checkpoint.config['model_type']} model writes no text. Give a language model.")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=options.trust_remote_code)

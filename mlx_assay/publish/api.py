@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.companions import is_companion
+from mlx_assay.checkpoint.formats.sentence import with_task
 from mlx_assay.convert.options import NO_ADAPTER
 from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
@@ -122,7 +123,7 @@ def _card_files(
 ) -> dict[str, File]:
     """The card, its plot, and the licence file that it links to."""
     folder, report = Path(checkpoint.source.id), contents.report
-    record = read_record(folder)
+    record, checkpoint = read_record(folder), with_task(checkpoint, report and report.task)
     origin = report.source if report else SourceName.of(record.source, record.revision) if record else None
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None

@@ -18,6 +18,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.formats.sentence import TASK
 from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import read_text
 from mlx_assay.errors import InputError
@@ -28,6 +29,8 @@ from mlx_assay.publish.names import LICENCE, PLOT
 from mlx_assay.publish.repo import retried
 from mlx_assay.quantize.kv.profile.api import read_profile
 from mlx_assay.runtimes.memory import GIB, USUAL_CONTEXT, footprint
+from mlx_assay.runtimes.snippets import snippet
+from mlx_assay.tasks.task import task_named
 from mlx_assay.transforms.basis import BASIS
 from mlx_assay.units import format_bytes
 from mlx_assay.verify.report.schema import Report, SourceName
@@ -45,7 +48,6 @@ _COLOUR = "#2f6fb0"
 _SECTION = "<!-- mlx-assay:start -->", "<!-- mlx-assay:end -->"
 _SET_SECTION = "<!-- mlx-assay:set:start -->", "<!-- mlx-assay:set:end -->"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_TASKS = {"mlx-lm": "text-generation", "mlx-vlm": "image-text-to-text"}
 
 
 class Markdown(str):
@@ -179,7 +181,7 @@ def parity_plot(report: Report) -> bytes | None:
     if kinds:
         panels[-1].barh(range(len(kinds)), [kind.kl for kind in kinds], color=_COLOUR)
         panels[-1].set_yticks(range(len(kinds)), [kind.name for kind in kinds], parse_math=False)
-        panels[-1].set(xlabel="KL from PyTorch (nats a token)")
+        panels[-1].set(xlabel=f"{report.kind.title} from PyTorch")
         panels[-1].invert_yaxis()
         panels[-1].locator_params("x", nbins=5)
     for panel in panels:
@@ -236,9 +238,13 @@ def write_card(facts: CardFacts, own: Card) -> str:
     try:
         family = family_for(config)
         runtime, differences = family.runtime, list(map(str, family.deviations(config)))
+        takes_images, kind = family.image_inputs is not None, family.task
     except InputError:
-        runtime, differences = "mlx-lm", []
-    task, runtimes = _TASKS.get(runtime or ""), report.runtimes if report else {}
+        runtime, differences, takes_images, kind = "mlx-lm", [], False, None
+    task = task_named(kind).pipeline_tag or (
+        runtime and ("image-text-to-text" if takes_images else "text-generation")
+    )
+    runtimes = report.runtimes if report else {}
     # The snippet is for a runtime that passed. If none did, it stays with the one that people would take.
     shown = next((name for name, verdict in runtimes.items() if verdict.is_right), runtime)
     section = _TEMPLATES.get_template("card.md.jinja").render(
@@ -250,6 +256,8 @@ def write_card(facts: CardFacts, own: Card) -> str:
         report=report,
         plot=facts.has_plot and Markdown(PLOT),
         runtime=shown,
+        takes_images=takes_images,
+        snippet=kind and snippet(facts.checkpoint, facts.repo, with_example=True),
         has_basis=BASIS in facts.contents.files,
         has_draft=any(map(is_draft_file, facts.contents.files)),
         is_chat=_has_chat_template(facts),
@@ -359,5 +367,7 @@ def _widths(config: dict[str, Any]) -> str:
 
 
 def _has_chat_template(facts: CardFacts) -> bool:
+    if TASK in facts.checkpoint.config:
+        return False
     in_file = any(name in facts.contents.files for name in ("chat_template.jinja", "chat_template.json"))
     return in_file or bool(facts.checkpoint.json("tokenizer_config.json").get("chat_template"))

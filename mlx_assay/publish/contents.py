@@ -1,6 +1,6 @@
 """What is uploaded: the model's files, and our own files rewritten to hold nothing private.
 
-Private means this machine's paths, the user's own texts and images, and the Hub token.
+Private means this machine's paths, the user's own texts, images and recordings, and the Hub token.
 """
 
 import json
@@ -15,6 +15,7 @@ import huggingface_hub as hub
 import tomli_w
 
 from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint.formats.sentence import is_dense_file
 from mlx_assay.checkpoint.reader import INDEX
 from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, read_json, read_text
@@ -29,11 +30,13 @@ from mlx_assay.verify.report.schema import PAGE, REPORT, GivenFile, Report, Sour
 
 # transformers and trainers note where they read a file from. No other machine has these paths.
 _PATH_KEY = re.compile(r'"\w+_(?:path|file|dir)"\s*:\s*(?P<path>"/(?:[^"\\]|\\.)*")')
-_GIVEN_KEYS = ("text", "image", "calibration")
+_GIVEN_KEYS = ("text", "image", "audio", "calibration")
 _TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
 _SHORTEST_TOKEN = 16
 # These list every string that a tokenizer knows, some of which look like paths.
-_VOCABULARY = re.compile(r"tokenizer\.json|vocab.*|merges\.txt|tekken\.json|.*\.(model|tiktoken)")
+_VOCABULARY = re.compile(
+    r"tokenizer\.json|vocab.*|merges\.txt|normalizer\.json|tekken\.json|.*\.(model|tiktoken)"
+)
 
 _MEASUREMENTS = (SENSITIVITY, kv.PROFILE, kv.PLOT)
 
@@ -50,6 +53,10 @@ def without_given_files(report: Report) -> Report:
     settings, losses = report.settings, [loss for loss in (report.quantization, report.rounding) if loss]
     if settings.text or any(part.name == "text" for loss in losses for part in loss.by_kind):
         settings.text, report.greedy = GivenFile(name="a private text", sha256=""), []
+        for loss in losses:
+            loss.worst = []
+    if settings.audio:
+        settings.audio = GivenFile(name="a private recording", sha256="")
         for loss in losses:
             loss.worst = []
     if settings.image:
@@ -71,7 +78,11 @@ def without_given_names(table: Any) -> Any:
 
 def _suffix(path: str) -> str:
     suffix = Path(path).suffix.lower()
-    return suffix if suffix in (".txt", ".png", ".jpg", ".jpeg", *JSON_LINES_SUFFIXES) else ""
+    return (
+        suffix
+        if suffix in (".txt", ".png", ".jpg", ".jpeg", ".wav", ".mp3", ".flac", *JSON_LINES_SUFFIXES)
+        else ""
+    )
 
 
 def without_noted_paths(content: bytes) -> bytes:
@@ -159,7 +170,7 @@ def gather(
 def _model_files(checkpoint: Checkpoint, hashes: Mapping[str, str]) -> dict[str, File]:
     source, shards = checkpoint.source, set(checkpoint.shard_of.values())
     files = {name: File(source.path(name), hashes[name], source.files[name]) for name in sorted(shards)}
-    whole = sorted(name for name in hashes if is_draft_file(name) or name == BASIS)
+    whole = sorted(name for name in hashes if is_draft_file(name) or is_dense_file(name) or name == BASIS)
     files |= {name: File(source.path(name), hashes[name], source.files[name]) for name in whole}
     names = small_files(source.files, lambda name: source.path(name).read_bytes())
     if INDEX in source.files and _lists_only(checkpoint.json(INDEX), shards):

@@ -1,7 +1,6 @@
 """Only a folder whose passing report matches its bytes is published."""
 
 import tempfile
-from fnmatch import fnmatch
 from pathlib import Path
 
 from mlx_assay.checkpoint.locate import open_source
@@ -10,6 +9,7 @@ from mlx_assay.convert.record import read_record
 from mlx_assay.disk import user_path
 from mlx_assay.errors import CheckFailed, InputError
 from mlx_assay.log import notice
+from mlx_assay.publish.names import WEIGHTS
 from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.consistency import contradiction
 from mlx_assay.verify.report.schema import (
@@ -97,7 +97,7 @@ def _refuse_changed_weights(folder: Path, report: Report | None) -> None:
     if (earlier := report or read_record(folder)) is None:
         return
     for name, digest in file_hashes(FolderSource(folder)).items():
-        if fnmatch(name, "model*.safetensors") and earlier.files.get(name, digest) != digest:
+        if WEIGHTS.fullmatch(name) and earlier.files.get(name, digest) != digest:
             raise CheckFailed(
                 f"{name} changed after it was {'verified' if report else 'written'}, so nothing was "
                 "uploaded. Convert again or, if you changed it yourself, run `mlx-assay verify` first."
@@ -110,7 +110,7 @@ def _verified_anew(
     """Verify again with the earlier report's limits, so that a failure cannot pass under looser ones."""
     from mlx_assay.verify.api import verify
 
-    if given := earlier.text or earlier.image:
+    if given := earlier.text or earlier.image or earlier.audio:
         raise InputError(f"{folder} was verified on {given.name}. Run `mlx-assay verify` with it again.")
     try:
         max_kl = earlier.max_kl if earlier.has_own_limit else None

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from mlx_assay.checkpoint.companions import is_companion
+from mlx_assay.checkpoint.companions import is_companion, is_step_file
+from mlx_assay.checkpoint.formats.sentence import is_dense_file
 from mlx_assay.checkpoint.reader import CONFIG, INDEX
 from mlx_assay.checkpoint.source import is_draft_file
 from mlx_assay.checkpoint.text import Config, parse_object
@@ -26,7 +27,7 @@ CONFIGS = (
 )
 _TOKENIZER_FILES = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "merges.txt"),
+    *("vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "merges.txt", "normalizer.json"),
     *("tokenizer.model", "tiktoken.model", "spiece.model", "spm.model", "spm_char.model"),
     *("sentencepiece.model", "sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
 )
@@ -46,7 +47,8 @@ Read = Callable[[str], bytes]
 
 def is_loaded(name: str) -> bool:
     """Whether a loader asks for a config, tokenizer or template by this name."""
-    return name in CONFIGS or name in _TOKENIZER_FILES or bool(_TOKENIZER_SERIES.fullmatch(name))
+    is_listed = name in CONFIGS or name in _TOKENIZER_FILES or is_step_file(name)
+    return is_listed or bool(_TOKENIZER_SERIES.fullmatch(name))
 
 
 def small_files(names: Collection[str], read: Read) -> list[str]:
@@ -69,7 +71,11 @@ def small_files(names: Collection[str], read: Read) -> list[str]:
 
 def replaced_files(names: Collection[str], read: Read) -> set[str]:
     """Of a repo's files, those that must go with its model: a leftover template would outrank the new one."""
-    found = {name for name in names if is_loaded(name) or is_draft_file(name) or name in (INDEX, *OURS)}
+    found = {
+        name
+        for name in names
+        if is_loaded(name) or is_draft_file(name) or is_dense_file(name) or name in (INDEX, *OURS)
+    }
     for config in CONFIGS:
         if config in names:
             found |= {name for name in _named_data(as_config(read(config))) if name in names}

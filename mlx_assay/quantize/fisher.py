@@ -215,7 +215,7 @@ def block_factors(
     """Backpropagate through one block. `gradients` at its output are replaced by those at its input."""
     factors = KroneckerFactors({}, {})
     shapes = {target.name: target.shape for target in targets if target.width}
-    device = replay.reference.device
+    device, others = replay.reference.device, list[Tensor]()
 
     def note(matmul: Matmul, inputs: Tensor, gradient: Tensor) -> None:
         inputs, gradient = inputs.flatten(0, -2), gradient.flatten(0, -2)
@@ -233,7 +233,10 @@ def block_factors(
 
     def watch(matmul: Matmul, inputs: Tensor) -> Tensor:
         outputs = exact_product(matmul, inputs)
-        if outputs.requires_grad and matmul.rows.keys() & shapes:
+        if matmul.rows.keys() & shapes:
+            # Cross-attention's keys and values do not come from the block's input.
+            if not outputs.requires_grad:
+                others.append(outputs.requires_grad_())
             outputs.register_hook(partial(note, matmul, inputs.detach()))
         return outputs
 
@@ -242,5 +245,7 @@ def block_factors(
         for batch, stored in enumerate(replay.inputs(layer)[: len(gradients)]):
             hidden = stored.float().requires_grad_()
             outputs = replay.run(layer, batch, hidden)
-            [gradients[batch]] = torch.autograd.grad(outputs, hidden, gradients[batch])
+            wanted = [hidden, *others]
+            gradients[batch] = torch.autograd.grad(outputs, wanted, gradients[batch], allow_unused=True)[0]
+            others.clear()
     return factors

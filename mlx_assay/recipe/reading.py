@@ -113,7 +113,10 @@ def _resolve(name: str, variant: Variant, common: Gates, folder: Path) -> None:
     if not re.fullmatch(r"\w([\w.-]{0,62}\w)?", name, re.ASCII):
         raise InputError("a variant names a folder and a repo. Use letters and digits, with '-', '_' or '.'.")
     variant.gates = Gates(**common.given() | variant.gates.given())
-    for table, key in ((variant, "calibration"), (variant.gates, "text"), (variant.gates, "image")):
+    for table, key in (
+        (variant, "calibration"),
+        *((variant.gates, name) for name in ("text", "image", "audio")),
+    ):
         if (value := getattr(table, key)) is not None:
             path = _from(folder, value)
             if not path.is_file():

@@ -52,6 +52,7 @@ class Gates(RecipeTable):
     max_kl: Annotated[float, Field(ge=0)] | None = None
     text: str | None = None
     image: str | None = None
+    audio: str | None = None
     kv_bits: int | None = None
     long: bool = False
     behaviour: bool = False

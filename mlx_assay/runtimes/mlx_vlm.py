@@ -1,4 +1,4 @@
-"""Open a folder, prepare a picture or embed texts, as a user of mlx-vlm does. Only the worker imports this."""
+"""Open a folder, prepare a picture or embed texts, as mlx-vlm's users do. Only the worker imports this."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -83,7 +83,7 @@ class Worker:
         if isinstance(message, Raised):
             logger.debug("In %s:\n%s", self.runtime, message.traceback)
             raise (RuntimeRaised if message.by_runtime else WorkerFailed)(message.summary)
-        if message == READY:
+        if isinstance(message, str) and message == READY:
             self._is_ready = True
             return self.receive()
         return message
@@ -99,6 +99,8 @@ class Worker:
         with suppress(EOFError, OSError):
             while (left := deadline - time.monotonic()) > 0 and self._connection.poll(left):
                 message = self._connection.recv()
+                if not isinstance(message, str):
+                    continue
                 self._is_ready |= message == READY
                 if message == CLOSED:
                     return True

@@ -1,13 +1,15 @@
 """What mlx-swift-lm's loader would make of a folder. Swift is never run here.
 
 These facts are from its source at commit 14414441: the two model factories, `BaseConfiguration.swift`,
-`RoPEUtils.swift` and the models that are named below.
+`RoPEUtils.swift`, MLXEmbedders and the models that are named below.
 """
 
 from collections.abc import Collection, Iterator
 
-from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import context_length
+from mlx_assay.checkpoint.formats.sentence import POOLING, POOLING_FLAGS, TASK, SentenceSteps
+from mlx_assay.models.retrieval.family import has_other_dense
 
 _TEXT_TYPES = """
     acereason afmoe apertus baichuan_m1 bailing_moe bitnet cohere deepseek_v2 deepseek_v3 ernie4_5 exaone4
@@ -21,6 +23,7 @@ _VISION_TYPES = """
     fastvlm gemma3 gemma4 gemma4_unified glm_ocr idefics3 lfm2-vl lfm2_vl llava_qwen2 mistral3 muse_glimmer
     paligemma pixtral qwen2_5_vl qwen2_vl qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe smolvlm
 """
+_EMBEDDING_TYPES, _RERANKING_TYPES = "bert xlm-roberta qwen3 gemma3_text", "bert xlm-roberta qwen3"
 _LLAMAS = ("llama", "mistral")
 _LLAMA_KEYS = (
     *("hidden_size", "num_hidden_layers", "intermediate_size"),
@@ -34,8 +37,27 @@ _LLAMA_SCALINGS = ("linear", "llama3")
 _QUANTIZATION_KEYS = ("group_size", "bits", "mode", "quant_method", "linear_class", "quantization_mode")
 
 
-def has_family(config: Config, *, takes_images: bool) -> bool:
-    return config["model_type"] in (_VISION_TYPES if takes_images else _TEXT_TYPES).split()
+def has_family(config: Config, task: str) -> bool:
+    types = {"text": _TEXT_TYPES, "embedding": _EMBEDDING_TYPES, "reranking": _RERANKING_TYPES}
+    return config["model_type"] in types.get(task, _VISION_TYPES).split()
+
+
+def embedder_obstacles(folder: Checkpoint) -> Iterator[str]:
+    """Those of MLXEmbedders alone. `folder` has been through `with_task`."""
+    config, steps, pooling = folder.config, SentenceSteps.of(folder.config), folder.json(POOLING)
+    is_bert = config["model_type"] in ("bert", "xlm-roberta")
+    if is_bert and config.get("hidden_act", "gelu") != "gelu":
+        yield "runs gelu in place of this model's activation"
+    if config[TASK] != "embedding":
+        return
+    if not (pooling.get(POOLING_FLAGS[steps.pooling]) and "word_embedding_dimension" in pooling):
+        yield f"needs {POOLING}, with word_embedding_dimension and a pooling_mode_ flag"
+    if is_bert and not any(name.endswith("pooler.dense.weight") for name in folder.tensors):
+        yield "needs BERT's pooler, which the folder lacks"
+    elif is_bert and steps.pooling == "cls":
+        yield "gives the pooler's output for the first token's state, unless the app pools by .first"
+    if has_other_dense(config):
+        yield "has other Dense modules than this model"
 
 
 def obstacles(config: Config, files: Collection[str]) -> Iterator[str]:

@@ -27,6 +27,7 @@ from mlx_assay.runtimes.messages import (
     Sweep,
     WeightWanted,
 )
+from mlx_assay.upstream.mlx.cpu_attention import quick_exponentials
 
 # MLX keeps freed buffers for reuse, by default without bound.
 _CACHE_BYTES = 1 << 26
@@ -60,7 +61,7 @@ def main(runtime: str, descriptor: str, trusted: str = "") -> None:
                 connection.send(opened)
             elif isinstance(request, Retrieve | Listen):
                 mx.set_default_device(getattr(mx, request.device))
-                with quick_on_cpu():
+                with quick_on_cpu(), quick_exponentials():
                     for answer in module.answer(request):
                         connection.send(answer)
                 connection.send(DONE)

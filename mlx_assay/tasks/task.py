@@ -38,6 +38,10 @@ class Task:
     packages: tuple[str, ...] = ()
     """What that extra of mlx-assay brings, by the names that Python imports."""
 
+    @property
+    def title(self) -> str:
+        return self.loss[0].upper() + self.loss[1:]
+
     def grade_of(self, loss: float) -> Grade:
         return next((grade for grade, most in self.grades.items() if loss <= most), "poor")
 

@@ -23,8 +23,9 @@ from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.reference.cache import FROM_GPU, reference_cache
 from mlx_assay.runtimes.process import start_early
+from mlx_assay.tasks.task import task_named
 from mlx_assay.verify.assembly import assemble_report
-from mlx_assay.verify.checks.table import CHECKS, Check, run_checks
+from mlx_assay.verify.checks.table import Check, run_checks
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.pair import ModelPair, named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
@@ -38,9 +39,10 @@ from mlx_assay.verify.report.schema import (
     given_file,
     read_report,
 )
+from mlx_assay.verify.tasks.checks import checks_for, open_context
 from mlx_assay.verify.verdict import verdict
 
-_WITHOUT_ARITHMETIC = ("structure", "tokenizer", "settings", "config")
+_WITHOUT_ARITHMETIC = ("structure", "tokenizer", "settings", "config", "steps")
 
 
 class CheckCouldNotRun(InputError):
@@ -59,6 +61,7 @@ def verify(
     kv_bits: int | None = None,
     long: bool = False,
     behaviour: bool = False,
+    audio: str | Path | None = None,
     output: str | Path | None = None,
     stream: bool = False,
     trust_remote_code: bool = False,
@@ -68,12 +71,14 @@ def verify(
     The arguments are the command's flags. A failed check raises nothing: see `Report.passed`.
     A check that could not run raises `CheckCouldNotRun`, and writes no report.
     """
-    settings = checked_settings(max_kl, kv_bits, text, image, long, behaviour)
-    options = ProbeOptions(as_path(text), as_path(image), long, stream, trust_remote_code)
+    settings = checked_settings(max_kl, kv_bits, text, image, long, behaviour, audio)
+    options = ProbeOptions(
+        as_path(text), as_path(image), long, stream, trust_remote_code, audio=as_path(audio)
+    )
     checkpoint = open_folder(folder)
     destination = destination_for(checkpoint, output)
     with paired(checkpoint, source, revision, stream=stream) as pair, reference_cache() as cache:
-        return verify_into(destination, Context(pair, cache, options, settings), CHECKS)
+        return verify_into(destination, open_context(pair, cache, options, settings))
 
 
 @contextmanager
@@ -86,31 +91,38 @@ def verifying_in_turn(trust_remote_code: bool) -> Iterator[Callable[..., Callabl
 
     def queue(folder: Path, **gates: Any) -> Callable[[], Report]:
         given = (as_path(gates.get("text")), as_path(gates.get("image")), gates.get("long", False))
-        options = ProbeOptions(*given, trust_remote_code=trust_remote_code)
+        options = ProbeOptions(*given, trust_remote_code=trust_remote_code, audio=as_path(gates.get("audio")))
         pair = stack.enter_context(paired(open_folder(folder), None, None))
-        context = stack.enter_context(closing(Context(pair, cache, options, checked_settings(**gates))))
+        context = stack.enter_context(closing(open_context(pair, cache, options, checked_settings(**gates))))
         choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
         with _quiet_transformers():
             context.start_if_small(queued[-1] if queued else None)
         queued.append(context)
-        return partial(verify_into, folder, context, CHECKS)
+        return partial(verify_into, folder, context)
 
     with reference_cache() as cache, ExitStack() as stack:
         yield queue
 
 
 def measure_loss(
-    folder: Path, *, text: str | Path | None, image: str | Path | None, trust_remote_code: bool
+    folder: Path,
+    *,
+    text: str | Path | None,
+    image: str | Path | None,
+    trust_remote_code: bool,
+    audio: str | Path | None = None,
 ) -> float | None:
     """The figure that `max_kl` gates, with no other check. None if the stock runtime cannot run it."""
-    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code)
+    options = ProbeOptions(
+        as_path(text), as_path(image), trust_remote_code=trust_remote_code, audio=as_path(audio)
+    )
     with paired(open_folder(folder), None, None) as pair, reference_cache() as cache, _quiet_transformers():
         choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
-        with closing(Context(pair, cache, options, VerifySettings())) as context:
+        with closing(open_context(pair, cache, options, VerifySettings())) as context:
             return context.stock_loss()
 
 
-def verify_into(destination: Path, context: Context, checks: Sequence[Check]) -> Report:
+def verify_into(destination: Path, context: Context, checks: Sequence[Check] | None = None) -> Report:
     """Run the checks, and replace the report in `destination`."""
     try:
         report = examine(context, checks)
@@ -130,7 +142,7 @@ def _is_about(destination: Path, files: dict[str, str]) -> bool:
     return False
 
 
-def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
+def examine(context: Context, checks: Sequence[Check] | None = None) -> Report:
     """Run the checks, and return the report without writing it."""
     if context.settings.kv_bits is not None and not context.pair.predicts_tokens:
         raise InputError("This model has no KV cache. Leave out --kv-bits.")
@@ -140,23 +152,24 @@ def examine(context: Context, checks: Sequence[Check] = CHECKS) -> Report:
         raise InputError("This model has no tokenizer, or writes no text. Leave out --behaviour.")
     if context.settings.behaviour and context.options.stream:
         raise InputError("--behaviour reads the source for each token. Leave out --stream.")
-    if (runtime := context.pair.source.family.runtime) and not context.has_started:
+    family = context.pair.source.family
+    if (runtime := family.runtime or task_named(family.task).runtime) and not context.has_started:
         start_early(runtime, context.options.trust_remote_code)
     choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
     # The second is for the CPU, and holds nothing that a GPU computed.
-    contexts = [context, Context(context.pair, context.cache, context.options, context.settings)]
+    contexts = [context, open_context(context.pair, context.cache, context.options, context.settings)]
     report, _ = confirmed_on_cpu(
         lambda: _examine(contexts.pop(0), checks), itemgetter(1), lambda: context.cache.disown(FROM_GPU)
     )
     return report
 
 
-def _examine(context: Context, checks: Sequence[Check]) -> tuple[Report, list[tuple[str, str]]]:
+def _examine(context: Context, checks: Sequence[Check] | None) -> tuple[Report, list[tuple[str, str]]]:
     """The report, and those of its failures that a device's arithmetic could have caused."""
     stamp = source_stamp(context.pair.source.checkpoint.source.id)
     with closing(context), ThreadPoolExecutor(1) as pool, _quiet_transformers():
         hashing = pool.submit(lambda: context.files)
-        findings = run_checks(context, checks)
+        findings = run_checks(context, checks or checks_for(context))
         hashing.result()
         result = verdict(findings)
         if result.status == "error":
@@ -186,6 +199,7 @@ def checked_settings(
     image: str | Path | None = None,
     long: bool = False,
     behaviour: bool = False,
+    audio: str | Path | None = None,
 ) -> VerifySettings:
     if max_kl is not None and not 0 <= max_kl < math.inf:
         raise InputError(f"--max-kl cannot be {max_kl}. Give nats a token, such as 0.1.")
@@ -200,6 +214,7 @@ def checked_settings(
         image=given_file(image),
         long=long,
         behaviour=behaviour,
+        audio=given_file(audio),
     )
 
 

@@ -4,13 +4,13 @@ import math
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Literal
 
 import mlx.core as mx
 
 from mlx_assay import __version__
 from mlx_assay.convert.record import SENSITIVITY
-from mlx_assay.runtimes import swift
+from mlx_assay.runtimes import mlx_whisper, swift
+from mlx_assay.tasks.task import TaskName, task_named
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.finding import Finding, module_of
 from mlx_assay.verify.harness.pair import ModelPair
@@ -24,8 +24,8 @@ from mlx_assay.verify.report.schema import (
     RuntimeVerdict,
     SourceName,
     StoredFinding,
-    grade_of,
 )
+from mlx_assay.verify.tasks.context import TaskContext, TaskRun
 from mlx_assay.verify.verdict import KV, LOSS, Verdict
 from mlx_assay.verify.weights.audit import Match, is_calibrated
 
@@ -69,12 +69,15 @@ def assemble_report(
         report.first_divergence = Divergence(
             layer=fault.layer, module=fault.place, cause=fault.cause, kind=fault.kind
         )
-    if context.runs:
+    # A task's checks stop at a lost file, before any model has run.
+    if ("run" in vars(context) or not isinstance(context, TaskContext)) and context.runs:
         _add_figures(report, context, findings)
     return report
 
 
-def _task(pair: ModelPair) -> Literal["text", "vision", "clip"]:
+def _task(pair: ModelPair) -> TaskName:
+    if task := pair.source.family.task:
+        return task
     if not pair.predicts_tokens:
         return "clip"
     return "vision" if pair.source.family.image_inputs and not pair.is_text_only else "text"
@@ -83,38 +86,65 @@ def _task(pair: ModelPair) -> Literal["text", "vision", "clip"]:
 def _runtimes(context: Context, findings: Sequence[Finding], result: Verdict) -> dict[str, RuntimeVerdict]:
     """Only the runtime that a downloader would take is run. A loss past the limit fails it, and ours too."""
     pair, task = context.pair, _task(context.pair)
-    name = {"text": "mlx-lm", "vision": "mlx-vlm"}.get(task)
-    stock = next((finding for finding in findings if finding.check == "runtimes"), None)
+    kind = task_named(task)
+    name = kind.runtime or {"text": "mlx-lm", "vision": "mlx-vlm"}.get(task)
+    runs = [finding for finding in findings if finding.check == "runtimes"]
+    stock = min(runs, key=lambda finding: finding.status != "failed", default=None)
     lost = next((each for each in findings if each.kind == LOSS and each.status == "failed"), None)
     if result.fault:
         ours = theirs = RuntimeVerdict(status="failed", detail="The folder is not the source's model.")
     else:
         assert stock
-        name = context.stock.runtime if context.stock else None
-        ours = RuntimeVerdict(status="passed", detail="Its float32 logits equal PyTorch's.")
+        name = context.stock.runtime if context.stock else kind.runtime
+        ours = RuntimeVerdict(status="passed", detail=f"Its float32 {kind.outputs} equal PyTorch's.")
         if long := next(
             (each for each in findings if each.check == "function" and each.status == "warning"), None
         ):
             ours = RuntimeVerdict(status="failed", detail=long.cause)
         theirs = RuntimeVerdict(status=_stored(stock).status, detail=stock.cause)
         if lost and theirs.is_right:
-            theirs = RuntimeVerdict(status="failed", detail=f"Its KL of {lost.figure:.3g} is past the limit.")
-        if lost and (context.stock_is_faithful or (context.loss and not context.loss.passed)):
+            past = (
+                lost.cause
+                if lost.figure is None
+                else f"Its {kind.loss} of {lost.figure:.3g} is past the limit."
+            )
+            theirs = RuntimeVerdict(status="failed", detail=past)
+        if (
+            lost
+            and lost.figure is not None
+            and (context.stock_is_faithful or (context.loss and not context.loss.passed))
+        ):
             ours = RuntimeVerdict(status="failed", detail="The folder loses more than the limit.")
+    if kind.runtime:
+        return {kind.runtime: theirs} | _never_run(pair, result) | {"mlx-assay": ours}
     unused = f"Not run: {name} runs this folder." if name else "It has no definition of this family."
     verdicts = dict.fromkeys(("mlx-lm", "mlx-vlm"), RuntimeVerdict(status="skipped", detail=unused))
-    return verdicts | ({name: theirs} if name else {}) | {"swift": _swift(pair, result), "mlx-assay": ours}
+    return verdicts | ({name: theirs} if name else {}) | _never_run(pair, result) | {"mlx-assay": ours}
 
 
-def _swift(pair: ModelPair, result: Verdict) -> RuntimeVerdict:
-    config = pair.folder.config
+def _never_run(pair: ModelPair, result: Verdict) -> dict[str, RuntimeVerdict]:
+    folder, task = pair.folder, _task(pair)
+    name = "mlx-whisper" if task == "speech" else "swift"
     if result.fault:
-        return RuntimeVerdict(status="failed", detail="Not run. The folder is not the source's model.")
-    if not swift.has_family(config, takes_images=_task(pair) != "text"):
-        return RuntimeVerdict(status="skipped", detail="Not run. It has no definition of this family.")
-    if found := list(swift.obstacles(config, pair.folder.source.files)):
-        return RuntimeVerdict(status="failed", detail=f"Not run. By its source, it {'; it '.join(found)}.")
-    return RuntimeVerdict(status="skipped", detail="Not run. It has the family, and its loader's files.")
+        return {
+            name: RuntimeVerdict(status="failed", detail="Not run. The folder is not the source's model.")
+        }
+    if task == "speech":
+        found = list(mlx_whisper.obstacles(folder))
+    elif swift.has_family(folder.config, task):
+        found = list(swift.obstacles(folder.config, folder.source.files))
+        found += swift.embedder_obstacles(folder) if task in ("embedding", "reranking") else []
+    else:
+        return {
+            name: RuntimeVerdict(status="skipped", detail="Not run. It has no definition of this family.")
+        }
+    if found:
+        return {
+            name: RuntimeVerdict(status="failed", detail=f"Not run. By its source, it {'; it '.join(found)}.")
+        }
+    return {
+        name: RuntimeVerdict(status="skipped", detail="Not run. It has the family, and its loader's files.")
+    }
 
 
 def _stored(finding: Finding) -> StoredFinding:
@@ -138,11 +168,13 @@ def _add_figures(report: Report, context: Context, findings: Sequence[Finding]) 
     if as_run := context.as_run:
         report.as_run = AsRun(kl=as_run.kl, top1=as_run.top1)
     if graded := as_run or (None if context.stock else context.loss):
-        report.grade = grade_of(graded.kl)
-    elif not context.stock and report.conversion.passed:
+        report.grade = report.kind.grade_of(graded.kl)
+    elif report.task == "clip" and report.conversion.passed:
         # A vector with a relative error of e has a cosine of 1 - e²/2, which stands in for a tower's KL.
         moved = max((each.figure or 0 for each in findings if each.place == "embeddings"), default=0)
-        report.grade = grade_of(moved**2 / 2)
+        report.grade = report.kind.grade_of(moved**2 / 2)
+    if isinstance(context, TaskContext) and as_run and isinstance(context.stock_run, TaskRun):
+        report.figures = {name: float(value) for name, value in context.stock_run.figures.items()}
     if context.is_quantized:
         report.quantization = context.loss
     else:

@@ -16,11 +16,11 @@ from mlx_assay.log import notice
 from mlx_assay.metrics import interval
 from mlx_assay.reference.cache import reference_cache
 from mlx_assay.verify.api import as_path, check_writable, checked_settings, examine, open_folder
-from mlx_assay.verify.context import Context
 from mlx_assay.verify.harness.pair import named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.identity import source_stamp
 from mlx_assay.verify.report.schema import FORMAT, NOISE_KL, Report, SourceName, VerifySettings, read_report
+from mlx_assay.verify.tasks.checks import open_context
 
 
 class ComparedFolder(BaseModel):
@@ -52,6 +52,8 @@ class Comparison(BaseModel):
     source: SourceName
     folders: list[ComparedFolder]
     pairs: list[Difference]
+    measure: str = "KL"
+    """The task's loss, which each `kl` holds."""
 
 
 def compare(
@@ -61,6 +63,7 @@ def compare(
     revision: str | None = None,
     text: str | Path | None = None,
     image: str | Path | None = None,
+    audio: str | Path | None = None,
     output: str | Path | None = None,
     trust_remote_code: bool = False,
 ) -> Comparison:
@@ -71,8 +74,14 @@ def compare(
         if page.is_dir():
             raise InputError(f"{output} is a folder. Give -o a file, such as compare.html.")
         check_writable(page.parent)
-    settings = checked_settings(None, None, text, image, False)
-    options = ProbeOptions(as_path(text), as_path(image), trust_remote_code=trust_remote_code, advises=False)
+    settings = checked_settings(None, None, text, image, audio=audio)
+    options = ProbeOptions(
+        as_path(text),
+        as_path(image),
+        trust_remote_code=trust_remote_code,
+        advises=False,
+        audio=as_path(audio),
+    )
     opened = [open_folder(folder) for folder in folders]
     files = open_source(*_common_source(opened, source, revision))
     reports: dict[str, Report] = {}
@@ -80,7 +89,7 @@ def compare(
         for number, folder in enumerate(opened, 1):
             notice(f"Folder {number} of {len(opened)}: {folder.source.id}")
             report = _own_report(folder, files, settings) or examine(
-                Context(open_pair(folder, files), cache, options, settings)
+                open_context(open_pair(folder, files), cache, options, settings)
             )
             reports[f"{report.name} ({number})" if report.name in reports else report.name] = report
 
@@ -91,7 +100,7 @@ def compare(
             row.best = not any(_beats(other, own) for other in sound.values())
     ranked = sorted(sound, key=lambda name: sound[name][1])
     pairs = [pair for names in combinations(ranked, 2) if (pair := _pair(reports, *names))]
-    comparison = Comparison(source=report.source, folders=rows, pairs=pairs)
+    comparison = Comparison(source=report.source, folders=rows, pairs=pairs, measure=report.kind.loss)
     if page:
         write_whole(page, _render(comparison))
     return comparison
@@ -125,7 +134,9 @@ def _own_report(folder: Checkpoint, source: Source, settings: VerifySettings) ->
     # A local source is known by its name alone, so it must be the same folder, and untouched since.
     if report.source.revision is None and report.source_stamp != source_stamp(source.id):
         return None
-    same = (report.settings.text, report.settings.image) == (settings.text, settings.image)
+    same = all(
+        getattr(report.settings, name) == getattr(settings, name) for name in ("text", "image", "audio")
+    )
     is_current = (
         report.format == FORMAT
         and report.versions.get("mlx-assay") == __version__

@@ -22,6 +22,8 @@ class Finding:
     """What was measured, such as a KL or the largest error of a logit."""
     limit: float | None = None
     """The largest `figure` that passes, if the user sets one."""
+    measure: str = "KL"
+    """What a loss's `figure` is."""
     check: str = ""
     """The check's name. The runner fills in this and `layer`."""
     layer: int | None = None

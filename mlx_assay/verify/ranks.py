@@ -19,10 +19,12 @@ from mlx_assay.checkpoint.source import FolderSource
 from mlx_assay.distributed.parts import joined, open_own, split_parts
 from mlx_assay.distributed.ranks import Ranks, launched
 from mlx_assay.distributed.share import load_share, require_shareable
+from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32, tune_for_device
 from mlx_assay.quantize.kv.profile.loss import KVLoss, kv_loss
 from mlx_assay.reference.cache import reference_cache
 from mlx_assay.tasks.probes import Probe
+from mlx_assay.tasks.task import task_named
 from mlx_assay.verify.api import as_path, checked_settings, destination_for, open_folder, paired, verify_into
 from mlx_assay.verify.checks.table import CHECKS, Check
 from mlx_assay.verify.context import Context
@@ -81,12 +83,23 @@ def verify_across(folder: str | Path, parallel: str, **flags: Any) -> Report:
 def _lead(launch: _Launch, **flags: Any) -> Report:
     text, image, long, stream = (flags[name] for name in ("text", "image", "long", "stream"))
     settings = checked_settings(flags["max_kl"], flags["kv_bits"], text, image, long, flags["behaviour"])
-    options = ProbeOptions(as_path(text), as_path(image), long, stream, flags["trust_remote_code"])
+    options = ProbeOptions(
+        as_path(text),
+        as_path(image),
+        long,
+        stream,
+        flags["trust_remote_code"],
+        audio=as_path(flags.get("audio")),
+    )
     parts = split_parts(launch.folder)
     with ExitStack() as stack:
         checkpoint = open_folder(stack.enter_context(joined(parts)) if parts else launch.folder)
         destination = destination_for(checkpoint, flags["output"] or (launch.folder if parts else None))
         pair = stack.enter_context(paired(checkpoint, flags["source"], flags["revision"], stream=stream))
+        if task := pair.source.family.task:
+            raise InputError(
+                f"This is {task_named(task).kind}, which ranks cannot share. Verify it on one machine."
+            )
         context = Context(pair, stack.enter_context(reference_cache()), options, settings)
         if parts:
             hashes = {part.name: file_hashes(FolderSource(part)) for part in parts}

@@ -38,5 +38,7 @@ def verdict(findings: Sequence[Finding]) -> Verdict:
         lead = "The conversion is right, but no stock runtime is. " if first.kind == RUNTIME else ""
         return Verdict("failed", lead + first.cause + ranks)
     loss = passed.get(LOSS)
-    within = f", and its KL of {loss.figure:.3g} is within the limit of {loss.limit:g}" if loss else ""
+    within = (
+        f", and its {loss.measure} of {loss.figure:.3g} is within the limit of {loss.limit:g}" if loss else ""
+    )
     return Verdict("passed", f"It computes the source's function{within}.{ranks}")

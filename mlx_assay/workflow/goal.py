@@ -21,6 +21,7 @@ from mlx_assay.convert.write.folder import write_folder
 from mlx_assay.disk import cache_folder, remove_tree, write_whole
 from mlx_assay.log import notice
 from mlx_assay.quantize.width import AFFINE_BITS, AFFINE_GROUPS
+from mlx_assay.tasks.task import task_named
 from mlx_assay.workflow.replacing import beside
 from mlx_assay.workflow.spec import FolderSpec
 
@@ -107,7 +108,7 @@ def _kl(job: Job, spec: FolderSpec, folder: Path) -> float | None:
     from mlx_assay.verify.api import measure_loss
     from mlx_assay.verify.report.schema import given_file
 
-    given = {name: spec.gates.get(name) for name in ("text", "image")}
+    given = {name: spec.gates.get(name) for name in ("text", "image", "audio")}
     facts = [job.fingerprint(), *(str(given_file(path)) for path in given.values())]
     known = cache_folder("goal") / json_sha256(facts)
     with suppress(OSError, ValueError):
@@ -118,7 +119,8 @@ def _kl(job: Job, spec: FolderSpec, folder: Path) -> float | None:
     write_folder(job, trial)
     kl = measure_loss(trial, trust_remote_code=spec.options.trust_remote_code, **given)
     if kl is not None:
-        notice(f"{job.plan.bits_per_weight:.2f} bits a weight give a KL of {kl:.3g}")
+        measure = task_named(job.family.task).loss
+        notice(f"{job.plan.bits_per_weight:.2f} bits a weight give a {measure} of {kl:.3g}")
         with suppress(OSError):
             write_whole(known, repr(kl))
     if kl is not None and kl <= spec.gates["max_kl"]:

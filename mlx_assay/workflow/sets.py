@@ -32,6 +32,8 @@ class Outcome:
     """`written` is not verified. `failed` is a check's verdict. `error` is bad input or a refusal."""
     bytes: int | None = None
     kl: float | None = None
+    measure: str = "KL"
+    """The task's loss, which `kl` holds."""
     grade: str | None = None
     url: str | None = None
     problem: str | None = None
@@ -40,6 +42,7 @@ class Outcome:
 
     def take_figures(self, report: "Report") -> None:
         self.bytes, self.kl, self.grade = report.bytes, report.graded_loss, report.grade
+        self.measure = report.kind.loss
 
     @contextmanager
     def noting_problem(self) -> Iterator[None]:
@@ -220,9 +223,9 @@ def _compare(folders: Mapping[Path, FolderSpec], page: Path) -> Path | None:
 
     # The first variant's probes are used, because the reference has run on them already.
     first = next(iter(folders.values()))
-    text, image, trusted = first.gates.get("text"), first.gates.get("image"), first.options.trust_remote_code
+    given = {name: first.gates.get(name) for name in ("text", "image", "audio")}
     try:
-        compare(list(folders), text=text, image=image, output=page, trust_remote_code=trusted)
+        compare(list(folders), output=page, trust_remote_code=first.options.trust_remote_code, **given)
     except (CheckFailed, InputError) as error:
         notice(f"Note: the variants are not compared. {error}")
         return None

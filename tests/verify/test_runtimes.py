@@ -22,11 +22,11 @@ from mlx_assay.publish import publish
 from mlx_assay.runtimes import layers, process, swift
 from mlx_assay.runtimes.messages import Sweep
 from mlx_assay.runtimes.mlx_lm import _logits
+from mlx_assay.tasks.task import TEXT
 from mlx_assay.tasks.text import built_in_windows
 from mlx_assay.verify import CheckCouldNotRun, read_report, verify
 from mlx_assay.verify.harness.stock import StockRun
 from mlx_assay.verify.report.consistency import contradiction
-from mlx_assay.verify.report.schema import grade_of
 from tests import tiny
 from tests.models.vision import others
 
@@ -86,7 +86,7 @@ def test_the_report_names_each_runtime_and_one_worker_serves_every_folder(folder
     assert verify(shop.sound("llama"), output=tmp_path).as_run.kl > 0
     assert process._idle["mlx-lm", False] is worker
     kls = (0.01, 0.011, 0.1, 0.25, 0.26)
-    assert list(map(grade_of, kls)) == ["excellent", "good", "good", "fair", "poor"]
+    assert list(map(TEXT.grade_of, kls)) == ["excellent", "good", "good", "fair", "poor"]
 
 
 def test_a_folder_that_only_the_stock_loader_refuses_fails(shop, tmp_path):

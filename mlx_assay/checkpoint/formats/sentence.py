@@ -8,6 +8,7 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from mlx_assay.checkpoint.companions import MODULES
 from mlx_assay.checkpoint.formats.pickled import read_pickled
 from mlx_assay.checkpoint.formats.safetensors import read_header
 from mlx_assay.checkpoint.reader import Checkpoint
@@ -19,7 +20,7 @@ TASK = "model_task"
 """`embedding` or `reranking`. A folder keeps this key."""
 PIPELINE = "sentence_pipeline"
 """A `SentenceSteps`. It is read from the files each time, and never stored."""
-MODULES, SETTINGS, POOLING = "modules.json", "config_sentence_transformers.json", "1_Pooling/config.json"
+SETTINGS, POOLING = "config_sentence_transformers.json", "1_Pooling/config.json"
 TEXT_SETTINGS = "sentence_bert_config.json"
 
 ENCODERS = ("bert", "xlm-roberta", "modernbert")
@@ -63,7 +64,7 @@ class SentenceSteps:
     default_prompt: str = ""
     lowers: bool = False
     wording: str = "plain"
-    """`plain`, the chat template with `flat` or `structured` messages, or the prompt of `qwen`'s rerankers."""
+    """`plain`, the chat template with `flat` or `structured` messages, or `qwen`'s reranking prompt."""
     template_options: Config = field(default_factory=dict)
     pooling: str = "mean"
     pooling_path: str | None = None
@@ -125,13 +126,14 @@ def _has_pair_template(checkpoint: Checkpoint) -> bool:
     return any(all(re.search(f"[\"']{role}[\"']", text) for role in ("query", "document")) for text in texts)
 
 
-def with_task(checkpoint: Checkpoint) -> Checkpoint:
+def with_task(checkpoint: Checkpoint, known: str | None = None) -> Checkpoint:
     """With `TASK` and `PIPELINE` in its config, and its Dense modules among its tensors.
 
-    Any other kind of model, or a family that is not in `FAMILIES`, is left as it is.
+    Any other kind of model, or a family that is not in `FAMILIES`, is left as it is. `known` is the task
+    that a report found, which another tool's folder may not show.
     """
-    task = task_in(checkpoint)
-    if task is None or checkpoint.config.get("model_type") not in FAMILIES[task]:
+    task = known or task_in(checkpoint)
+    if task not in FAMILIES or checkpoint.config.get("model_type") not in FAMILIES[task]:
         return checkpoint
     told = {TASK: task, PIPELINE: asdict(read_steps(checkpoint, task))}
     return replace(with_dense_tensors(checkpoint), config=checkpoint.config | told)

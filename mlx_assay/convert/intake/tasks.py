@@ -44,7 +44,7 @@ def as_its_task(checkpoint: Checkpoint) -> Checkpoint:
         if MODULES in checkpoint.source.files:
             raise InputError(f"{MODULES} lists a pooling file, which the source lacks. Download {POOLING}.")
         checkpoint = checkpoint.noting(
-            f"No file gives the pooling, so it is the mean, as in sentence-transformers. {POOLING} sets another."
+            f"The source has no {POOLING}, so it pools by the mean, as in sentence-transformers."
         )
     head = head_name(checkpoint.tensors)
     return checkpoint.renamed(lambda name: None if name == head else name)

@@ -16,7 +16,7 @@ from mlx_assay.models.text.stock import build_stock_model
 
 
 class QwenPrompt(NamedTuple):
-    """What Qwen's rerankers were trained on. The first ones have no template for it, and Qwen's card gives it."""
+    """What Qwen's rerankers were trained on. The first ones have it only in their cards."""
 
     before: str = (
         "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "

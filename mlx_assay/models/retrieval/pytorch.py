@@ -43,7 +43,7 @@ def network(checkpoint: Checkpoint) -> Any:
 
 
 def text_reader(checkpoint: Checkpoint) -> Reader:
-    """sentence-transformers' own prompting, truncation and padding. Qwen's first rerankers follow their card."""
+    """sentence-transformers' own prompting, truncation and padding. Qwen's first rerankers have none."""
     steps, config = SentenceSteps.of(checkpoint.config), checkpoint.config
     if steps.wording == "qwen":
         return partial(_as_qwen_asks, load_tokenizer(checkpoint.folder()), steps.max_tokens)

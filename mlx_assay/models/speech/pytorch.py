@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import without_quantization
@@ -32,15 +33,21 @@ def whisper_config(checkpoint: Checkpoint) -> Any:
 
 
 def reference_model(checkpoint: Checkpoint, settings: Config, heads: list[list[int]]) -> Any:
-    """It takes what the MLX model's `outputs` does. Given a clip alone, it does as `Transcriber` says."""
+    """With a clip and its `frames` it transcribes. With a clip, tokens and `audio` it runs its halves apart.
+
+    With tokens and only one of those two, it gives logits.
+    """
     model = transformers.WhisperForConditionalGeneration(whisper_config(checkpoint))
     model.transcriber = transcriber = Transcriber(model, load_tokenizer(checkpoint.folder()), settings, heads)
 
-    def forward(input_features: Tensor, use_cache: bool = False, **rest: Tensor) -> dict[str, Tensor]:
-        states = model.model.encoder(input_features).last_hidden_state
-        if "input_ids" in rest:
-            return {"encoder": states[0], "decoder": transcriber.logits(rest["input_ids"], rest["audio"])[0]}
-        return transcriber.results(states, int(rest["frames"]))
+    def forward(use_cache: bool = False, **given: Tensor) -> Any:
+        features, audio = given.get("input_features"), given.get("audio")
+        states = audio if features is None else model.model.encoder(features).last_hidden_state
+        if "frames" in given:
+            return transcriber.results(states, int(given["frames"]))
+        if features is not None and audio is not None:
+            return {"encoder": states[0], "decoder": transcriber.logits(given["input_ids"], audio)[0]}
+        return CausalLMOutput(logits=transcriber.logits(given["input_ids"], states))
 
     model.forward = forward
     return model
@@ -65,9 +72,7 @@ class Transcriber:
 
     def logits(self, ids: Tensor, states: Tensor, cache: Any = None) -> Tensor:
         decoder = self._model.model.decoder
-        hidden = decoder(
-            ids, encoder_hidden_states=states, past_key_values=cache, use_cache=cache is not None
-        )
+        hidden = decoder(ids, encoder_hidden_states=states, cache=cache, use_cache=cache is not None)
         return self._model.proj_out(hidden.last_hidden_state)
 
     def results(self, states: Tensor, frames: int) -> dict[str, Tensor]:

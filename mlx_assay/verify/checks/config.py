@@ -145,9 +145,7 @@ class ConfigComparison:
         if ours is REFUSED:
             ours, theirs = REFUSED, {}
         for key in ours.keys() | theirs.keys():
-            if ours.get(key) != theirs.get(key) and (
-                every or not (_is_inert(key) or key[-1] in CONTEXT_KEYS)
-            ):
+            if ours.get(key) != theirs.get(key) and (every or not (is_inert(key) or key[-1] in CONTEXT_KEYS)):
                 yield key, ours.get(key)
 
     def _reading(self, reader: Callable[[Config], Config], config: Config) -> Reading:
@@ -171,7 +169,7 @@ class ConfigComparison:
 
     def _is_understood(self, key: Key) -> bool:
         """Whether a reader takes this key, and so has shown that the new value means the same."""
-        if _is_inert(key) or not set(key[:2]).isdisjoint((*ROPE_KEYS, "rope_theta")):
+        if is_inert(key) or not set(key[:2]).isdisjoint((*ROPE_KEYS, "rope_theta")):
             return True
         readers = (readings.by_transformers, self.arguments)
         ours, theirs = ([self._reading(r, config) for r in readers] for config in (self.folder, self.wanted))
@@ -179,7 +177,7 @@ class ConfigComparison:
         return bool(values) and all(a == b for a, b in values)
 
 
-def _is_inert(key: Key) -> bool:
+def is_inert(key: Key) -> bool:
     return any(name in _ELSEWHERE or _INERT.fullmatch(name) for name in key)
 
 

@@ -4,13 +4,13 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.companions import has_harmful_bom
+from mlx_assay.checkpoint.companions import MODULES, has_harmful_bom, is_step_file
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import parse_object, read_text
 from mlx_assay.errors import InputError
 from mlx_assay.verify.finding import Finding, failed
 
-Purpose = Literal["licence", "template", "generation", "processor", "code", "tokenizer"]
+Purpose = Literal["licence", "template", "generation", "processor", "code", "steps", "tokenizer"]
 
 # The first match wins.
 _PURPOSES: dict[Purpose, tuple[str, ...]] = {
@@ -26,7 +26,7 @@ def purpose(name: str) -> Purpose:
     matching = (
         kind for kind, patterns in _PURPOSES.items() if any(fnmatchcase(name.lower(), p) for p in patterns)
     )
-    return next(matching, "tokenizer")
+    return next(matching, "steps" if is_step_file(name) else "tokenizer")
 
 
 class FileChanges(NamedTuple):
@@ -60,7 +60,7 @@ def _damage(folder: Checkpoint, name: str, *, is_new: bool) -> str | None:
         path = folder.source.path(name)
         try:
             text = read_text(path)
-            if name.endswith(".json"):
+            if name.endswith(".json") and name != MODULES:
                 parse_object(text, name, "Copy in the source's file.")
         except InputError as error:
             # A report holds no local path.

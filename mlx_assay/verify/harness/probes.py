@@ -29,6 +29,7 @@ class ProbeOptions:
     stream: bool = False
     trust_remote_code: bool = False
     advises: bool = True
+    audio: Path | None = None
 
 
 class ProbeSet(NamedTuple):

@@ -16,6 +16,8 @@ from mlx_assay.verify.harness.streamed import Outputs
 RECURRENT_SLACK = 10
 # An earlier token may change experts on a tie, which moves the later ones a little.
 MIXTURE_SLACK = 100
+# A few frames of Whisper's encoder magnify rounding. In PyTorch the worst has 80 times the usual error.
+_FRAME_SLACK = 100
 
 
 class Gap(NamedTuple):
@@ -47,7 +49,10 @@ def gap(probe: Probe, got: Outputs, wanted: Outputs | Arrays) -> Gap:
         with np.errstate(invalid="ignore"):
             error = float(np.max([np.abs(a - b).max() for a, b in chunks]))
         errors.append(error if math.isfinite(error) else math.inf)
-        excesses.append(errors[-1] / (allowed * max(float(theirs.max()), -float(theirs.min()), 1e-6)))
+        judged = errors[-1]
+        if name == "encoder" and math.isfinite(error):
+            judged = max(float(np.quantile(np.abs(ours - theirs).max(1), 0.95)), error / _FRAME_SLACK)
+        excesses.append(judged / (allowed * max(float(theirs.max()), -float(theirs.min()), 1e-6)))
     return Gap(max(errors), max(excesses))
 
 

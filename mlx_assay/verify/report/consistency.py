@@ -3,7 +3,7 @@
 import math
 
 from mlx_assay.verify.finding import Finding
-from mlx_assay.verify.report.schema import FLOAT_MAX_KL, Loss, Report, grade_of, is_within
+from mlx_assay.verify.report.schema import Loss, Report, is_within
 from mlx_assay.verify.verdict import LOSS, verdict
 
 
@@ -17,11 +17,12 @@ def contradiction(report: Report) -> str | None:
     ours = report.runtimes.get("mlx-assay")
     # With a warning, the runtime may have LongRoPE's long set, which is a loss that the user chose.
     is_lossy = report.quantization or any(each.status == "warning" for each in stock)
-    highest = asked if is_lossy or report.settings.has_own_limit else FLOAT_MAX_KL
+    task = report.kind
+    highest = asked if report.settings.has_own_limit else task.limit if is_lossy else task.float_limit
     # An image tower alone predicts nothing, and so has no loss at any width.
-    needs_loss = conversion.weights != "exact" and bool(report.greedy)
+    needs_loss = conversion.weights != "exact" and bool(report.greedy or task.runtime)
     warned = {check.detail for check in report.checks if check.status == "warning"}
-    within_limit = [Finding("passed", "loss", "", LOSS, gated.kl, limit)] if gated else []
+    within_limit = [Finding("passed", "loss", "", LOSS, gated.kl, limit, task.loss)] if gated else []
     found = {
         "its conversion failed": not conversion.passed or conversion.weights == "wrong",
         "it names a place where the model departs": report.first_divergence is not None,
@@ -37,7 +38,7 @@ def contradiction(report: Report) -> str | None:
         ),
         "it lacks the run of a stock runtime": report.task != "clip" and not (stock and as_run),
         "its grade is not that of its KL": not report.grade
-        or bool(gated and report.grade != grade_of(gated.kl)),
+        or bool(gated and report.grade != task.grade_of(gated.kl)),
         "it does not say whether its source is a copy": report.source_is_copy is None,
         "it has no task": report.task is None,
         "it lacks the loss of its rounded weights": needs_loss and not loss,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from mlx_assay.tasks.task import Task
 from mlx_assay.verify.report.schema import LayerError, Loss
 
 _WIDTH, _HEIGHT = 320, 206
@@ -113,10 +114,10 @@ def error_by_layer(layers: Sequence[LayerError]) -> Markup:
     return plot.svg()
 
 
-def kl_distribution(loss: Loss) -> Markup:
+def kl_distribution(loss: Loss, task: Task) -> Markup:
     bins = [(float(edge), float(edge) * 10 ** (1 / 3), count) for edge, count in loss.histogram.items()]
-    across = _logarithmic("KL, nats", [edge for start, stop, _ in bins for edge in (start, stop)])
-    plot = Plot(across, _linear("tokens", [0, *loss.histogram.values()], 1))
+    across = _logarithmic(task.loss, [edge for start, stop, _ in bins for edge in (start, stop)])
+    plot = Plot(across, _linear(task.items, [0, *loss.histogram.values()], 1))
     for each in bins:
         plot.bar(*each)
     if loss.kl >= across.ticks[0]:
@@ -133,10 +134,12 @@ def kl_by_position(loss: Loss) -> Markup:
     return plot.svg()
 
 
-def size_against_kl(points: Sequence[tuple[int, float, float, tuple[float, float], bool]]) -> Markup:
+def size_against_kl(
+    points: Sequence[tuple[int, float, float, tuple[float, float], bool]], measure: str
+) -> Markup:
     """For each folder: its number, megabytes, KL and interval, and whether it is a best trade-off."""
     kls = [value for _, _, kl, interval, _ in points for value in (kl, *interval)]
-    up = (_logarithmic if min(kls) > 0 else _linear)("KL, nats", kls)
+    up = (_logarithmic if min(kls) > 0 else _linear)(measure, kls)
     plot = Plot(_linear("size, MB", [size for _, size, *_ in points]), up)
     plot.line(sorted((size, kl) for _, size, kl, _, is_best in points if is_best), "one")
     for number, size, kl, interval, is_best in points:

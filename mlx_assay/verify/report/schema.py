@@ -194,7 +194,8 @@ class Advice(BaseModel):
 
     @property
     def words(self) -> str:
-        return f"{self.measure} {f'about {self.kl:.2g}, estimated' if self.estimated else f'{self.kl:.2g}, measured'}"
+        figure = f"about {self.kl:.2g}, estimated" if self.estimated else f"{self.kl:.2g}, measured"
+        return f"{self.measure} {figure}"
 
 
 class LossShare(BaseModel):

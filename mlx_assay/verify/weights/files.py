@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.formats.safetensors import read_header
+from mlx_assay.checkpoint.formats.sentence import is_dense_file
 from mlx_assay.checkpoint.formats.shards import read_index
 from mlx_assay.checkpoint.reader import INDEX
 from mlx_assay.checkpoint.source import is_draft_file
@@ -18,12 +19,15 @@ from mlx_assay.verify.weights.recorded import tensor_hash
 
 
 def check_files(folder: Checkpoint, runtime: str | None, *, is_ours: bool) -> Iterator[Finding]:
-    source, read = folder.source, sorted(set(folder.shard_of.values()))
+    # mlx-vlm loads a Dense module from its own folder, and the `steps` check holds that to the source's.
+    source, dense = folder.source, set(filter(is_dense_file, folder.source.files))
+    read = sorted(set(folder.shard_of.values()) - dense)
     present = sorted(
         name
         for name in source.files
         if name.endswith(".safetensors")
         and not is_draft_file(name)
+        and name not in dense
         and not name.rpartition("/")[2].startswith(".")
     )
     listed: dict[str, str] = {}

@@ -1,0 +1,1 @@
+"""Calibration and budgets for embedding models, rerankers and Whisper."""
