@@ -41,7 +41,7 @@ from mlx_assay.transforms.moves import Join
 from mlx_assay.upstream.transformers.loading import saved_shapes
 
 _FIRST_ESTIMATE_SECONDS = 20.0
-_STACK = "stack-"
+_STACK, _OUTPUT_FLOOR = "stack-", 0.3
 _BESIDE_DECODER = ("tower", "projector")
 
 
@@ -96,6 +96,8 @@ def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torc
 
 
 def _calibrate_task(job: Job, reference: Reference, effort: Effort, folder: Path) -> None:
+    # A score or a pooled vector rests on few tokens, which leave most rows of the last blocks unused.
+    effort = effort._replace(output_floor=_OUTPUT_FLOOR)
     most = effort.windows and effort.length and effort.windows * effort.length
     for stack in stacks_of(job, reference, targets(job), most):
         (work := folder / f"{_STACK}{stack.name}").mkdir(exist_ok=True)

@@ -239,7 +239,8 @@ class _Fit:
                 else:
                     weights += narrowed(weights) @ narrowed(slopes)
                 factor = fisher.get(target.name)
-                outputs = factor.cholesky(experts, OUTPUT_DAMPING) if factor else None
+                damping = OUTPUT_DAMPING._replace(mean=effort.output_floor)
+                outputs = factor.cholesky(experts, damping) if factor else None
                 rounded = round_weights(weights, cholesky, outputs, target.width, target.dtype, effort)
                 results[target.name].append(rounded)
                 for expert, values in enumerate(rounded.values(), experts.start):

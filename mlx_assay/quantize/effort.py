@@ -17,6 +17,8 @@ class Effort(NamedTuple):
     row_blocks: tuple[float, ...] = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
     """Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest."""
     changes_basis: bool = False
+    output_floor: float = 0
+    """What G's diagonal gains, as a share of its mean. It bounds the error that a quiet row is handed."""
 
     def sample(self, windows: list[list[int]]) -> list[list[int]]:
         """Evenly spread over the text."""

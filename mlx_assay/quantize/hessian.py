@@ -33,6 +33,8 @@ class Damping(NamedTuple):
     """A fixed multiple of the entry."""
     typical: float
     """A multiple of the median entry. A channel that is quiet in this text may not be in another."""
+    mean: float = 0
+    """A multiple of the mean entry, for a matrix most of whose entries are nearly zero."""
 
 
 INPUT_DAMPING = Damping(2.0, 0.02, 0.1)
@@ -86,6 +88,7 @@ class Hessian:
         distrust = (damping.sampling * size / counts.clamp(min=1) + damping.own).to(sums.device)
         diagonal = sums.diagonal(dim1=-2, dim2=-1)
         typical = diagonal.median(-1, keepdim=True).values + 1e-6 * diagonal.mean(-1, keepdim=True)
+        diagonal += damping.mean * diagonal.mean(-1, keepdim=True)
         diagonal += distrust[:, None, None] * diagonal + damping.typical * typical + _TINY
         return sums
 

@@ -27,7 +27,7 @@ class _FirstInput(Exception):
 
 
 class OutputFisher:
-    """For an embedding model, a reranker and Whisper's encoder. The model's own code runs after the blocks."""
+    """For an embedding model, a reranker and Whisper's encoder. What follows the blocks is run."""
 
     def __init__(self, replay: Replay, batches: int) -> None:
         """Gradients are taken on the first `batches`."""
