@@ -56,6 +56,7 @@ def desk(hub, models, tmp_path, monkeypatch):
         hub.serve(name, folder)
     monkeypatch.chdir(tmp_path)
     default_picture().save("photo.jpg")
+    Path("questions.txt").write_text("Why is the sky blue?\nName a river.\n")
     sums = [{"prompt": f"{n} and {n}?", "completion": f"{2 * n}."} for n in range(20)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, sums)))
 
