@@ -18,7 +18,7 @@ from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.source import DRAFT_FOLDER
 from mlx_assay.convert.sources import dequantized, describing
 from mlx_assay.errors import InputError
-from mlx_assay.models.layouts import is_draft, is_shared_with_draft, unfused_experts
+from mlx_assay.models.layouts import is_draft, is_shared_with_draft, stacked_experts
 from mlx_assay.models.mapping import MappedTensor, check_fit, map_tensors
 from mlx_assay.upstream.mlx_vlm.definitions import drafted_types, is_installed
 
@@ -63,7 +63,7 @@ def source_head(checkpoint: Checkpoint, config: Config, dtype: np.dtype | None =
         if splitter.takes(name) and not is_shared_with_draft(name)
     }
     sanitize = partial(splitter.sanitize, is_mlx=checkpoint.is_mlx)
-    weights = map_tensors(tensors, model, checkpoint.packed, lambda w: unfused_experts(sanitize(w), model))
+    weights = map_tensors(tensors, model, checkpoint.packed, lambda w: stacked_experts(sanitize(w), model))
     check_fit(weights, model)
     return DraftHead(checkpoint, splitter.config(), model, weights)
 

@@ -76,8 +76,12 @@ def is_shared_with_draft(name: str) -> bool:
     return bool(_BUFFER.search(name)) or name.endswith((".embed_tokens.weight", ".shared_head.head.weight"))
 
 
-def unfused_experts(weights: Weights, model: nn.Module) -> Weights:
-    return _unfused(weights, _shapes(model))
+def stacked_experts(weights: Weights, model: nn.Module) -> Weights:
+    """As MLX holds them, whether they come fused or one by one."""
+    shapes = _shapes(model)
+    weights = dict(_unfused(weights, shapes))
+    _stack_experts(weights, shapes)
+    return weights
 
 
 def with_interleaved_codes(weights: dict[str, MappedTensor], source: Checkpoint) -> dict[str, MappedTensor]:

@@ -1,9 +1,23 @@
-"""Command A Vision runs on Aya Vision's definition, which has another name for the image token."""
+"""Command A Vision runs on Aya Vision's definition, which names one key otherwise and scales the logits."""
 
+from collections.abc import Iterator
+
+from mlx_assay.checkpoint import Config
+from mlx_assay.models.family import Deviation
 from mlx_assay.models.fixes import Fixes, unless_given
+from mlx_assay.upstream.source_text import transformers_defaults
 
-FIXES = Fixes(
-    spell_for_vlm=lambda config: (
-        config | unless_given(config, image_token_index=config.get("image_token_id", 255036))
-    )
-)
+
+def spelled(config: Config) -> Config:
+    token = config.get("image_token_id", transformers_defaults("cohere2_vision")["image_token_id"])
+    return config | unless_given(config, image_token_index=token)
+
+
+def deviations(config: Config) -> Iterator[Deviation]:
+    if config["text_config"].get("logit_scale") != 1:
+        yield Deviation(
+            "logit-scale", "mlx-vlm", "multiplies the logits by logit_scale, and PyTorch does not"
+        )
+
+
+FIXES = Fixes(spell_for_vlm=spelled, deviations=deviations)

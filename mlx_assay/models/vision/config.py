@@ -27,7 +27,8 @@ def translate_config(checkpoint: Checkpoint) -> Config:
     model_type, text = config["model_type"], config.get("text_config")
     if isinstance(text, dict):
         rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
-        if rope and "mrope_section" not in rope and (section := default_mrope_section(model_type)):
+        is_flat = rope and not any(isinstance(part, dict) for part in rope.values())
+        if is_flat and "mrope_section" not in rope and (section := default_mrope_section(model_type)):
             rope["mrope_section"] = section
             (text.get("rope_parameters") or {})["mrope_section"] = section
         if "mrope_section" in rope:

@@ -72,6 +72,16 @@ def _sections(text=None, tower=None, **top):
     }
 
 
+def _framed(image):
+    """mlx-vlm finds a picture's positions by the token before it."""
+    tag = others.QWEN_TAG.replace("<|image_pad|>", image)
+    return {
+        "tokens": others.QWEN_TOKENS | {"image_token": image},
+        "tag": tag,
+        "ids": {"vision_start_token_id": "<|vision_start|>"},
+    }
+
+
 def _rope(*sections):
     return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
 
@@ -84,7 +94,8 @@ OVERRIDES = {
     "aya_vision": _SMALL_TILES
     | _sections(tower={"image_size": 56})
     | {"processor": {"img_size": 56}, "ids": {"image_token_index": "<|IMG_PATCH|>"}},
-    "cohere_compass": {"images": {"patch_size": 16}, "tokens": {"image_token": "<|IMAGE_PAD|>"}}
+    "cohere_compass": _framed("<|IMAGE_PAD|>")
+    | {"images": {"patch_size": 16}}
     | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
     # Its attention is not scaled, so a deeper random tower magnifies rounding past the tolerance.
     "gemma4": {
@@ -107,6 +118,7 @@ OVERRIDES = {
         **_sections(
             tower={"image_size": 56, "patch_size": 14},
             vision_feature_select_strategy="full",
+            qformer_config={"intermediate_size": 3072},
             downsample_rate="2/4",
             deepstack_layer_map=[[-1, 0]],
             image_grid_pinpoints=others.GRIDS,
@@ -126,7 +138,7 @@ OVERRIDES = {
     | {"tag": "<|image_start|><|image|><|image_end|>"},
     "inkling_mm_model": _sections(tower={"n_layers": 4}),
     "internvl": {
-        **_SMALL_TILES,
+        "images": {"size": {"height": 56, "width": 56}},
         **_sections(tower={"image_size": [56, 56]}),
         "defaults": {"text_config": {"model_type": "qwen3"}},
         "tokens": {
@@ -142,7 +154,7 @@ OVERRIDES = {
     "granite_docling": {"images": {"fine_route": False}},
     "inkling2": _sections(tower={"intermediate_size": 4 * TOWER}),
     "molmo3": _MOLMO
-    | {"tokens": {"image_patch_token": "<im_patch>"}}
+    | {"tokens": {"image_patch_token": "<im_patch>", "image_low_res_token": "<im_patch>"}}
     | _sections(tower={"head_dim": 64}, adapter_config={"vision_feature_layer": [3, 1], "head_dim": 64}),
     **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _sections(tower={"patch_size": 14})),
     "llama4": {
@@ -189,7 +201,7 @@ OVERRIDES = {
     "muse_spark": _sections(out_hidden_size=4 * TOWER, audio_config={"hidden_sizes": [32] * 4}),
     "nemotron_h_omni": {"audio": "ParakeetFeatureExtractor", **_sections({"mamba_num_heads": 8})},
     # mlx-vlm has this width as a constant.
-    "paddleocr_vl": _sections({"hidden_size": 1024}),
+    "paddleocr_vl": _framed("<|image|>") | _sections({"hidden_size": 1024}),
     "qwen4_exp": _QWEN | _sections(_INDEXER),
     "step3p7": _sections({"sliding_window": 16}),
 }
