@@ -7,6 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.formats.sentence import is_dense_file, with_task
 from mlx_assay.checkpoint.tied import TIE, has_head
 from mlx_assay.errors import InputError
 from mlx_assay.macos import allow_open_files
@@ -29,6 +30,7 @@ def lazy_model(checkpoint: Checkpoint) -> nn.Module:
         raise InputError(
             f"{checkpoint.source.id} is one part of a split model. Give the whole model's folder."
         )
+    checkpoint = with_task(checkpoint)
     config, weights = folder_config(checkpoint), lazy_weights(checkpoint)
     if checkpoint.is_mlx:
         model = assemble(config, weights)
@@ -60,7 +62,9 @@ def lazy_weights(checkpoint: Checkpoint) -> dict[str, mx.array]:
     for shard in sorted(set(checkpoint.shard_of.values())):
         if not shard.endswith(".safetensors"):
             raise InputError(f"{checkpoint.source.id} is not an MLX folder. Convert it first.")
-        weights |= mx.load(str(checkpoint.source.path(shard)), format="safetensors")
+        prefix = f"{shard.partition('/')[0]}." if is_dense_file(shard) else ""
+        held = mx.load(str(checkpoint.source.path(shard)), format="safetensors")
+        weights |= {prefix + name: weight for name, weight in held.items()}
     return weights
 
 

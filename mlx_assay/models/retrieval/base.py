@@ -72,7 +72,12 @@ class Retriever(nn.Module):
 
     def with_dense_placed(self, weights: Weights) -> Weights:
         """Dense modules go into the model's own file, under the names that mlx-vlm and Swift give them."""
-        places = {f"{step.path}.linear": f"dense.{n}" for n, step in enumerate(self.pipeline.dense)}
+        # A decoder that was saved without its base prefix has had that put before every name.
+        places = {
+            f"{prefix}{step.path}.linear": f"dense.{number}"
+            for number, step in enumerate(self.pipeline.dense)
+            for prefix in ("", "model.")
+        }
         parts = ((*name.rpartition("."), weight) for name, weight in weights.items())
         return {places.get(module, module) + dot + last: weight for module, dot, last, weight in parts}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 import numpy as np
 
@@ -69,6 +70,10 @@ def _causes(pair: ModelPair, name: str, parameter: Parameter, evidence: Evidence
         yield "zeros", "is lost: it holds only zeros"
     if got.ndim > 1 and evidence.fits(got, wanted.swapaxes(-1, -2)):
         yield "transposed", "is transposed"
+    if got.ndim == 3 and pair.role(module_of(name)) != "expert":
+        orders = list(permutations(range(3)))[1:]
+        if any(evidence.fits(got, wanted.transpose(order)) for order in orders):
+            yield "transposed", "is transposed"
     yield from _another_tensor(pair, name, evidence)
     if got.shape != wanted.shape:
         return
@@ -101,6 +106,10 @@ def _causes(pair: ModelPair, name: str, parameter: Parameter, evidence: Evidence
         yield "permuted", "has its values permuted"
     if got.ndim == 3:
         yield from _wrong_experts(evidence)
+    if got.ndim == 2 and "position" in name:
+        for step in (1, 2):
+            if evidence.fits(got[step:], wanted[:-step]) or evidence.fits(got[:-step], wanted[step:]):
+                yield "shifted", f"has its positions shifted by {step}"
     if got.ndim == 2:
         yield from _permuted(evidence, is_router=pair.role(module_of(name)) == "router")
     if got.ndim in (1, 2, 3):
