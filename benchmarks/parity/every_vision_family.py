@@ -35,12 +35,17 @@ from tests.models.vision import every_family, made
 
 TEXT = "The ferry leaves at seven, unless fog closes the harbour. Tides turn twice a day."
 MAX_SECONDS = 60
+ONLY_STOCK = "The conversion is right, but no stock runtime is. mlx-vlm "
 UNMEASURED = "not measured"
 VERDICTS = ("passes", "fails", "not verified", "refused", UNMEASURED, WRONG)
 
 
 def brief(text: object) -> str:
     return " ".join(str(text).replace("|", "/").split())[:300]
+
+
+def first_sentence(error: InputError) -> str:
+    return brief(error).partition(". ")[0]
 
 
 def outcome(model_type: str, work: Path) -> Outcome:
@@ -60,11 +65,14 @@ def outcome(model_type: str, work: Path) -> Outcome:
     try:
         convert(source, output)
     except InputError as error:
-        return Outcome("refused", why=brief(error))
+        is_sound = str(error).startswith("transformers loads this checkpoint")
+        return Outcome(
+            "refused", why="does not take it as transformers saves it" if is_sound else first_sentence(error)
+        )
     try:
         report = verify(output, text=work / "text.txt", image=work / "picture.png")
     except InputError as error:
-        return Outcome("not verified", why=brief(error))
+        return Outcome("not verified", why=first_sentence(error))
     try:
         gap = float(np.abs(stock_logits(output, inputs) - expected)[:, -8:].max())
     except Exception:  # mlx-vlm raises many kinds.
@@ -74,7 +82,11 @@ def outcome(model_type: str, work: Path) -> Outcome:
     why = "; ".join(str(found).removeprefix("mlx-vlm ") for found in known)
     if not report.passed:
         return Outcome(
-            "fails", gap, why if any(not found.tolerance for found in known) else brief(report.verdict)
+            "fails",
+            gap,
+            why
+            if any(not found.tolerance for found in known)
+            else brief(report.verdict).removeprefix(ONLY_STOCK),
         )
     limit = BFLOAT16_STEP * np.abs(expected).max() if known else TOLERANCE * max(1, np.abs(expected).max())
     return Outcome("passes" if gap <= limit else WRONG, gap, why)

@@ -24,7 +24,6 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import Family, Role
 from mlx_assay.models.mapping import MappedTensor
 from mlx_assay.models.repairs import CONTEXT
-from mlx_assay.models.vision.settings import completed_settings
 from mlx_assay.quantize.width import AFFINE_GROUPS, Width
 from mlx_assay.transforms import Transform
 from mlx_assay.units import format_bytes
@@ -55,8 +54,9 @@ def make_plan(
         *draft_notes,
         *stop_id_notes(checkpoint),
         *(
-            f"{name} gains transformers' default image settings, since mlx-vlm has others."
-            for name in completed_settings(checkpoint)
+            f"{name} gains image settings that mlx-vlm would otherwise take from defaults of its own."
+            for name in (family.json_files(checkpoint, config) if family.image_inputs else ())
+            if name.endswith("processor_config.json")
         ),
         *(transform.words for transform in transforms if transform.id != CONTEXT),
         *(f"Stock {difference}." for difference in family.deviations(config)),

@@ -62,6 +62,8 @@ class Fixes:
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
     mend_features: Callable[..., None] = lambda *_: None
     """Changes in place what mlx-vlm makes of a prompt with images: `(model, config, ids, features)`."""
+    needs_image_file: bool = False
+    """Whether mlx-vlm reads image settings only from preprocessor_config.json, which transformers 5 omits."""
     has_own_inputs: bool = False
     """Whether mlx-vlm's model takes a picture in another form than transformers' processor gives it."""
     without_images: str | None = None

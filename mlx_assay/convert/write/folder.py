@@ -31,7 +31,6 @@ from mlx_assay.convert.write.tokenizer import add_tokenizer_json
 from mlx_assay.distributed.ranks import ALONE, Ranks, checkpoint_facts, short_hash
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
-from mlx_assay.models.vision.settings import completed_settings
 from mlx_assay.transforms.basis import BASIS, CHANGED_BASIS, Basis, basis_of, encode_basis
 from mlx_assay.transforms.tokenizer import TOKENIZER_CONFIG, kept_tokenizer_class
 from mlx_assay.units import format_bytes
@@ -155,8 +154,7 @@ def _final_weights(job: Job, work: Path) -> tuple[Mapping[str, LazyTensor], Basi
 
 
 def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
-    """Copy the tokenizer and other small files. A harmful BOM goes, and what a runtime needs is added."""
-    completed = completed_settings(checkpoint)
+    """Copy the tokenizer and other small files. Only a harmful BOM, stop ids and a class may change."""
     for name in plan.companions:
         source, target = checkpoint.source.path(name), folder / name
         check_companion(checkpoint.source, name)
@@ -166,8 +164,6 @@ def write_companions(checkpoint: Checkpoint, plan: Plan, folder: Path) -> None:
             write_json(target, settings | {EOS_KEY: eos_ids(settings) + hidden})
         elif name == TOKENIZER_CONFIG and (changed := kept_tokenizer_class(checkpoint, plan.config)):
             write_json(target, checkpoint.json(name) | changed)
-        elif name in completed:
-            write_json(target, completed[name])
         elif has_harmful_bom(checkpoint.source, name):
             target.write_bytes(source.read_bytes().removeprefix(codecs.BOM_UTF8))
         else:

@@ -3,4 +3,4 @@
 from mlx_assay.models.fixes import Fixes
 from mlx_assay.models.stock import qwen2_vl
 
-FIXES = Fixes(spell_for_vlm=qwen2_vl.FIXES.spell_for_vlm)
+FIXES = Fixes(spell_for_vlm=qwen2_vl.FIXES.spell_for_vlm, needs_image_file=True)

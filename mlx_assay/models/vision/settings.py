@@ -1,20 +1,21 @@
-"""Write out the image settings that a source leaves to transformers' defaults, which are not mlx-vlm's."""
+"""Write a source's image settings where mlx-vlm reads them, with the defaults that are not its own."""
 
 from mlx_assay.checkpoint import Checkpoint, Config
-from mlx_assay.models.vision.stock import sees
+from mlx_assay.models.fixes import fixes_for
 
 _IMAGES, _PROCESSOR, _PART = "preprocessor_config.json", "processor_config.json", "image_processor"
 _KEYS = ("image_mean", "image_std")
 
 
 def completed_settings(checkpoint: Checkpoint) -> dict[str, Config]:
-    """The new content of each processor file that lacks such a key. A release's files have them all."""
-    if not sees(checkpoint.config):
-        return {}
+    """The content of each processor file that must change. A release's own files need nothing."""
     images, whole = checkpoint.json(_IMAGES), checkpoint.json(_PROCESSOR)
     completed = {_IMAGES: images | added} if (added := _lacking(images)) else {}
-    if isinstance(part := whole.get(_PART), dict) and (added := _lacking(part)):
-        completed[_PROCESSOR] = whole | {_PART: part | added}
+    if isinstance(part := whole.get(_PART), dict):
+        if added := _lacking(part):
+            completed[_PROCESSOR] = whole | {_PART: part | added}
+        if not images and fixes_for(checkpoint.config["model_type"]).needs_image_file:
+            completed[_IMAGES] = part | added
     return completed
 
 

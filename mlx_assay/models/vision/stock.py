@@ -9,9 +9,11 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Deviation, Family, Role, role_by_name
 from mlx_assay.models.fixes import fixes_for
+from mlx_assay.models.vision.settings import completed_settings
 from mlx_assay.upstream.mlx_lm.definitions import model_types, module_names
 from mlx_assay.upstream.mlx_vlm.definitions import has_decoder_definition, has_vision_definition, is_installed
 from mlx_assay.upstream.transformers.source import is_causal_model
@@ -45,6 +47,7 @@ def vision_family(config: Config) -> Family | None:
         runtime="mlx-vlm",
         stock_differences=_deviations,
         image_inputs=None if is_text else _inputs,
+        json_files=lambda checkpoint, config: {CONFIG: config} | completed_settings(checkpoint),
     )
 
 

@@ -6,6 +6,7 @@ import re
 
 import torch
 import transformers
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from transformers.models.auto import (
     feature_extraction_auto,
     image_processing_auto,
@@ -108,7 +109,9 @@ OVERRIDES = {
         "config": _GEMMA4,
         "images": {"max_soft_tokens": 70},
     },
-    "glm5_next": _GLM | _sections({"layer_types": ["linear_attention", "indexed_attention"] * 2}),
+    "glm5_next": _GLM
+    | {"images": {"max_image_tokens": 32}}
+    | _sections({"layer_types": ["linear_attention", "indexed_attention"] * 2}),
     "granite4_vision": {
         "defaults": {
             "vision_config": {
@@ -116,13 +119,14 @@ OVERRIDES = {
             }
         },
         **_sections(
+            {"num_hidden_layers": 5},
             tower={"image_size": 56, "patch_size": 14},
             vision_feature_select_strategy="full",
             qformer_config={"intermediate_size": 3072},
             downsample_rate="2/4",
             deepstack_layer_map=[[-1, 0]],
             image_grid_pinpoints=others.GRIDS,
-            spatial_target_layers=[0, 1, 2, 3],
+            spatial_target_layers=[1, 2, 3, 4],
         ),
         "images": {
             key: value for key, value in others.MAKERS["llava_next"]["images"].items() if "type" not in key
@@ -138,7 +142,11 @@ OVERRIDES = {
     | {"tag": "<|image_start|><|image|><|image_end|>"},
     "inkling_mm_model": _sections(tower={"n_layers": 4}),
     "internvl": {
-        "images": {"size": {"height": 56, "width": 56}},
+        "images": {
+            "size": {"height": 56, "width": 56},
+            "image_mean": IMAGENET_DEFAULT_MEAN,
+            "image_std": IMAGENET_DEFAULT_STD,
+        },
         **_sections(tower={"image_size": [56, 56]}),
         "defaults": {"text_config": {"model_type": "qwen3"}},
         "tokens": {
