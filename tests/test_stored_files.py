@@ -62,7 +62,7 @@ def test_a_stored_folder_whose_source_is_gone_is_published_only_as_not_verified(
     assert (folder / "parity.json").read_bytes() == (FOLDER / "parity.json").read_bytes()
     published = publish(folder, "you/tiny", dry_run=True, override_gate=True)
     assert {"sensitivity.json", "kv-profile.json"} < published.files.keys()
-    assert "Not verified" in published.card
+    assert "Not verified" in published.card and "not confirmed on other text" in published.card
 
 
 @pytest.mark.parametrize(("max_kl", "limit"), [(0.75, 0.03), (0.01, 0.01)])
@@ -129,3 +129,13 @@ def test_a_repaired_folder_of_format_2_opens_whole_and_still_verifies(tmp_path):
     assert read_record(folder).transforms
     assert "parity.json" in publish(folder, "you/tiny", dry_run=True).files
     assert verify(folder, source=source, output=tmp_path).passed
+
+
+def test_a_kv_profile_of_format_2_opens_whole_and_the_card_gives_its_confirmed_loss(tmp_path):
+    folder = shutil.copytree(STORED / "format-2" / "folder", tmp_path / "folder")
+    shutil.copytree(STORED / "format-2" / "profile", folder, dirs_exist_ok=True)
+    stored = json.loads((folder / "kv-profile.json").read_text())
+    assert holds(read_profile(folder).model_dump(mode="json"), stored)
+    assert list(setting_for(folder).values) == stored["setting"]["values"]
+    card = publish(folder, "you/tiny", dry_run=True).card
+    assert "confirmed KL is 0.00161, on the worst of 4 texts of 512 tokens" in card
