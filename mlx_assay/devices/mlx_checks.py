@@ -148,13 +148,15 @@ def _logits(packing: Packing | None, dtype: str) -> Results:
 
 
 def _other_layers(name: str) -> Results:
-    """What the tiny model lacks: the layers of other families and of vision towers, and sampling."""
+    """What the tiny model lacks: the layers of other families and of vision towers, pages, and sampling."""
     dtype = getattr(mx, name)
     x, scale = draw(2, 9, 64).astype(dtype), draw(64).astype(dtype)
     image, filters = draw(1, 12, 12, 3).astype(dtype), draw(8, 4, 4, 3).astype(dtype)
     heads = draw(1, 9, 2, 96).astype(dtype).swapaxes(1, 2)
     logits = draw(2, 5000)
     attend = partial(mx.fast.scaled_dot_product_attention, heads, heads, heads, scale=0.01)
+    pages, slots = draw(5, 2, 16, 96).astype(dtype), mx.array([[3, 0], [3, 4]])
+    pages[slots.flatten(), :, mx.array([1, 15, 2, 0])] = draw(4, 2, 96).astype(dtype)
     return {
         "layer norm": mx.fast.layer_norm(x, scale, scale[::-1], 1e-5),
         "GELU": nn.gelu(x) + nn.gelu_approx(x) + mx.tanh(x),
@@ -166,6 +168,7 @@ def _other_layers(name: str) -> Results:
         ),
         "attention with no mask": attend(),
         "attention with sinks": attend(mask=draw(9, 9).astype(dtype), sinks=scale[:2]),
+        "writing and reading pages": pages[slots[:, None], mx.arange(2)[:, None]],
         "argmax": mx.take_along_axis(logits, logits.argmax(-1, keepdims=True), -1),
         "argsort": mx.take_along_axis(logits, mx.argsort(logits, axis=-1), -1),
         "cumulative probabilities": mx.cumsum(mx.exp(logits - mx.logsumexp(logits, -1, keepdims=True)), -1),
