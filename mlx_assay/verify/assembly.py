@@ -54,7 +54,12 @@ def assemble_report(
         runtimes=_runtimes(context, findings, result),
         advice=context.advice,
         draft_agreement=next(
-            (f.figure for f in findings if (f.check, f.status) == ("draft", "passed")), None
+            (
+                f.figure
+                for f in findings
+                if f.check == "draft" and f.status != "failed" and f.figure is not None
+            ),
+            None,
         ),
         loss_shares=context.loss_shares,
         behaviour=context.behaviour,
