@@ -96,7 +96,8 @@ OVERRIDES = {
     | _sections(tower={"image_size": 56})
     | {"processor": {"img_size": 56}, "ids": {"image_token_index": "<|IMG_PATCH|>"}},
     "cohere_compass": _framed("<|IMAGE_PAD|>")
-    | {"images": {"patch_size": 16}}
+    # mlx-vlm has this normalization as a constant.
+    | {"images": {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}}
     | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
     # Its attention is not scaled, so a deeper random tower magnifies rounding past the tolerance.
     "gemma4": {
