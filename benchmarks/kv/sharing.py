@@ -77,11 +77,9 @@ def reference(folder: Path, prompts: list[str], beams: int, new: int) -> tuple[l
     for prompt in prompts:
         ids = torch.tensor([tokenizer.encode(prompt)])
         with torch.no_grad():
-            cache = model.model(ids[:, :-1]).past_key_values
+            cache = model.model(ids[:, :-1]).cache
         cache.batch_repeat_interleave(beams)
-        found = model.generate(
-            ids, past_key_values=cache, max_new_tokens=new, num_beams=beams, do_sample=False
-        )
+        found = model.generate(ids, cache=cache, max_new_tokens=new, num_beams=beams, do_sample=False)
         replies.append(found[0, ids.shape[1] :].tolist())
     return replies, time.perf_counter() - start, 0
 

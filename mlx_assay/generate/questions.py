@@ -9,7 +9,7 @@ from typing import Any
 from mlx_assay.checkpoint.text import JSON_LINES_SUFFIXES, parse_object, read_text
 from mlx_assay.errors import InputError
 
-_JSON_RECORD = re.compile(r'\{.*"(prompt|messages)"\s*:')
+_JSON_START = re.compile(r'\[$|\[?\s*\{.*"(prompt|messages)"\s*:')
 _ADVICE = 'Write each line as "text", {"prompt": "text"} or {"messages": [...]}.'
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -31,7 +31,7 @@ class Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    """Each line that is not blank. The file is JSONL if its name or its first line says so."""
+    """Each line that is not blank. The file is JSONL, or one array, if its name or first line says so."""
     # `splitlines` would also cut at separators that a prompt may hold. Joined files each bring their BOM.
     lines = [line.removeprefix("\ufeff").strip() for line in read_text(path).split("\n")]
     placed = [(line, f"Line {number} of {path}") for number, line in enumerate(lines, 1) if line]
@@ -39,9 +39,20 @@ def read_questions(path: Path) -> list[Question]:
         raise InputError(f"{path} has no prompts. Write one on each line.")
     if any("\0" in line for line in lines):
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    if path.suffix.lower() in JSON_LINES_SUFFIXES or _JSON_RECORD.match(placed[0][0]):
-        return [_from_json(line, place) for line, place in placed]
-    return [Question(line, place=place) for line, place in placed]
+    first = placed[0][0]
+    if path.suffix.lower() not in JSON_LINES_SUFFIXES and not _JSON_START.match(first):
+        return [Question(line, place=place) for line, place in placed]
+    if first.startswith("["):
+        placed = _items("\n".join(lines), path)
+    return [_from_json(line, place) for line, place in placed]
+
+
+def _items(array: str, path: Path) -> list[tuple[str, str]]:
+    """Each as a line of JSONL, with its place."""
+    items = parse_object(f'{{"items": {array}}}', str(path), _ADVICE)["items"]
+    if not items:
+        raise InputError(f"{path} has no prompts. {_ADVICE}")
+    return [(json.dumps(item), f"Item {number} of {path}") for number, item in enumerate(items, 1)]
 
 
 def _from_json(line: str, place: str) -> Question:

@@ -19,6 +19,9 @@ def read(tmp_path, name, content):
         ("a.txt", "\ufeffWhy?\r\n\r\n \t\r\nOù? \r\n\ufeffA\u2028B", ["Why?", "Où?", "A\u2028B"]),
         ("a.txt", '"Who said this?"\r{braces} too\r', ['"Who said this?"', "{braces} too"]),
         ("A.JSONL", f'\ufeff"a\\nb "\r\n\r\n{{"id": 7, "prompt": "c"}}\r\n{CHAT}', ["a\nb ", "c", "Où?"]),
+        ("a.json", f'["a", {{"prompt": "b"}}, {CHAT}]', ["a", "b", "Où?"]),
+        ("a.txt", '[\r\n  "a",\r\n  "b"\r\n]\r\n', ["a", "b"]),
+        ("a.txt", "[INST] Why? [/INST]", ["[INST] Why? [/INST]"]),
         ("stdin", '{"id": 7, "prompt": "c"}\n"d"\n', ["c", "d"]),
     ],
 )
@@ -58,7 +61,13 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"\n \n", "no prompts"), ("Why?".encode("utf-16"), "UTF-8"), ("Why?".encode("utf-16-le"), "UTF-8")],
+    [
+        (b"[\n]", "no prompts"),
+        (b'[\n"a", 7]', "Item 2 of"),
+        (b"\n \n", "no prompts"),
+        ("Why?".encode("utf-16"), "UTF-8"),
+        ("Why?".encode("utf-16-le"), "UTF-8"),
+    ],
 )
 def test_a_bad_file_is_refused(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
