@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from mlx_assay.checkpoint import Config
 from mlx_assay.models.family import Deviation
 from mlx_assay.models.fixes import Fixes, unless_given
-from mlx_assay.upstream.source_text import transformers_defaults
 
 
 def spelled(config: Config) -> Config:
-    token = config.get("image_token_id", transformers_defaults("cohere2_vision")["image_token_id"])
-    return config | unless_given(config, image_token_index=token)
+    token = config.get("image_token_id")
+    return config if token is None else config | unless_given(config, image_token_index=token)
 
 
 def deviations(config: Config) -> Iterator[Deviation]:
