@@ -33,7 +33,7 @@ from mlx_assay.log import notice, progress
 from mlx_assay.macos import awake, wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.models.registry import family_for
+from mlx_assay.models.registry import family_for, refuse_other_task
 
 HISTORY = "training.json"
 PLOT = "loss.png"
@@ -115,6 +115,7 @@ def train_adapter(
     model: str | Path, data: Path, output: Path, validation: Path | None, settings: TrainingSettings
 ) -> History:
     checkpoint = open_checkpoint(model)
+    refuse_other_task(checkpoint, "cannot be trained on text")
     encoder = Encoder(load_tokenizer(checkpoint.folder()), settings.max_length, settings.mask_prompt)
     examples, held_out = read_splits(data, validation, encoder)
     facts = [

@@ -71,7 +71,7 @@ def report_sets(sets: "list[MadeSet]", *, quietly: bool) -> None:
             (
                 name(outcome),
                 "" if outcome.bytes is None else format_bytes(outcome.bytes),
-                "" if outcome.kl is None else f"{outcome.kl:.4f}",
+                "" if outcome.kl is None else format(outcome.kl, ".4f" if outcome.measure == "KL" else ".2g"),
                 outcome.grade or "",
                 outcome.status,
             )

@@ -11,6 +11,7 @@ from mlx_assay.checkpoint.locate import open_source, streamed_source
 from mlx_assay.checkpoint.lora.merge import AdaptedSource
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.convert.fit import sized_to_fit
+from mlx_assay.convert.intake.tasks import refuse_unrunnable
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.plan import lay_out
@@ -92,6 +93,7 @@ def plan_job(source: str | Path | Source, revision: str | None, options: Options
     checkpoint, family, config, model, weights, transforms = mapped
     _require_trust(checkpoint, options)
     plan = make_plan(checkpoint, family, config, model, weights, options, transforms)
+    refuse_unrunnable(plan.config)
     job = Job(checkpoint, family, model, weights, options, plan)
     if options.fit is not None:
         floats = make_plan(checkpoint, family, config, model, weights, options.unquantized(), transforms)

@@ -21,7 +21,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.assembly import folder_config, lazy_model
 from mlx_assay.models.mapping import map_tensors
 from mlx_assay.models.parts.ranges import PART_FILE, PartFile, depth_of, is_tied, part_name
-from mlx_assay.models.registry import family_for
+from mlx_assay.models.registry import family_for, refuse_other_task
 from mlx_assay.quantize.kv.setting import PROFILE
 from mlx_assay.units import format_bytes, parse_size
 
@@ -42,6 +42,7 @@ def split(
     """Write one subfolder a part: of about equal bytes, or in proportion to each machine's `memory`."""
     capacities = _capacities(parts, memory)
     checkpoint = open_checkpoint(folder)
+    refuse_other_task(checkpoint, "runs on one machine")
     if PART_FILE in checkpoint.source.files:
         raise InputError(f"{folder} is a part already. Split the whole model.")
     config = folder_config(checkpoint)

@@ -7,7 +7,6 @@ import mlx.nn as nn
 
 from mlx_assay.adapters.mlx_layout import apply_adapter
 from mlx_assay.checkpoint import Checkpoint
-from mlx_assay.checkpoint.formats.sentence import with_task
 from mlx_assay.checkpoint.tokenizer import load_tokenizer, stop_ids
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
@@ -18,8 +17,7 @@ from mlx_assay.distributed.share import load_share
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.family import Family
-from mlx_assay.models.registry import family_for
-from mlx_assay.tasks.task import task_named
+from mlx_assay.models.registry import family_for, refuse_other_task
 from mlx_assay.transforms.basis import basis_of
 
 
@@ -39,16 +37,12 @@ def load_for_generation(
     if ranks.size > 1 and (adapter or options.width):
         raise InputError("Ranks run a finished folder. Convert first, with --adapter or --bits there.")
     checkpoint = open_own(folder, ranks)
-    family = family_for(with_task(checkpoint).config)
+    family = family_for(checkpoint.config)
     if family.task == "speech":
         raise InputError("Whisper takes speech, and no prompt. Give --audio FILE.")
+    refuse_other_task(checkpoint, "writes no text")
     if family.runtime is None:
-        kind = (
-            f"This is {task_named(family.task).kind}, which"
-            if family.task
-            else f"A {checkpoint.config['model_type']} model"
-        )
-        raise InputError(f"{kind} writes no text. Give a language model.")
+        raise InputError(f"A {checkpoint.config['model_type']} model writes no text. Give a language model.")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=options.trust_remote_code)
     if ranks.size > 1 or (checkpoint.is_mlx and not options.width):
         model = load_share(checkpoint, ranks, parallel=parallel)

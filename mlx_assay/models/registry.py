@@ -4,7 +4,9 @@ import importlib
 import pkgutil
 from functools import cache
 
-from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint import Checkpoint, Config
+from mlx_assay.checkpoint.formats.sentence import TASK, with_task
+from mlx_assay.errors import InputError
 from mlx_assay.models import families
 from mlx_assay.models.family import Family, UnknownFamily
 from mlx_assay.models.retrieval.family import retrieval_family
@@ -33,3 +35,10 @@ def family_for(config: Config) -> Family:
         or vision_family(config)
         or text_family(config)
     )
+
+
+def refuse_other_task(checkpoint: Checkpoint, lack: str) -> None:
+    """For a command that only serves models that write text. `lack` is what the others do not do."""
+    config = with_task(checkpoint).config
+    if config.get(TASK) or config.get("model_type") == "whisper":
+        raise InputError(f"This model is for {family_for(config).task}, and {lack}. Give a language model.")

@@ -42,7 +42,7 @@ class Outcome:
 
     def take_figures(self, report: "Report") -> None:
         self.bytes, self.kl, self.grade = report.bytes, report.graded_loss, report.grade
-        self.measure = report.kind.loss
+        self.measure = report.kind.title
 
     @contextmanager
     def noting_problem(self) -> Iterator[None]:

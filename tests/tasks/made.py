@@ -7,11 +7,13 @@ import mlx.core as mx
 import numpy as np
 import torch
 import transformers
+from mlx_audio import audio_io
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Dense, Normalize, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling
 from tokenizers import Tokenizer, pre_tokenizers, processors
 
+from mlx_assay.tasks.speech import RATE, read_clips
 from tests import chance, tiny
 
 WIDTH, MAX_TOKENS = 64, 48
@@ -95,7 +97,8 @@ def save_reranker(folder, model_type, *, templated=True):
     return folder
 
 
-def save_whisper(folder):
+def save_whisper(folder, positions=100):
+    """mlx-audio's `generate` needs all 1,500 positions, and each stage by itself runs with fewer."""
     vocabulary = {token: index for index, token in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = transformers.WhisperTokenizer(vocab=vocabulary | {"<|endoftext|>": 256}, merges=[])
     names = "startoftranscript en translate transcribe startoflm startofprev nocaptions notimestamps"
@@ -106,7 +109,7 @@ def save_whisper(folder):
         **{f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in halves.items()},
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 256),
         **{"d_model": WIDTH, "vocab_size": len(tokenizer), "max_target_positions": 32},
-        **{"max_source_positions": 100, "decoder_start_token_id": 257, "begin_suppress_tokens": None},
+        **{"max_source_positions": positions, "decoder_start_token_id": 257, "begin_suppress_tokens": None},
     )
     torch.manual_seed(chance.seed(0))
     model = tiny.randomize(transformers.WhisperForConditionalGeneration(config))
@@ -117,6 +120,11 @@ def save_whisper(folder):
     suppressed = {"suppress_tokens": list(range(257, 264)), "begin_suppress_tokens": [256]}
     tiny.edit_json(folder / "generation_config.json", alignment_heads=HEADS, **suppressed)
     return folder
+
+
+def save_speech(path, seconds):
+    audio_io.write(str(path), read_clips(None, seconds * RATE)[0].samples, RATE, format="wav")
+    return path
 
 
 def edit_weights(folder, change, name="model.safetensors"):

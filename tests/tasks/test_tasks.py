@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from mlx_audio import audio_io
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from mlx_assay.checkpoint import open_checkpoint
@@ -20,7 +19,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.publish import publish
 from mlx_assay.runtimes import mlx_whisper
 from mlx_assay.tasks.retrieval import compare_scores, compare_vectors
-from mlx_assay.tasks.speech import RATE, read_clips, word_errors
+from mlx_assay.tasks.speech import word_errors
 from mlx_assay.verify import compare, verify
 from mlx_assay.verify.report.consistency import contradiction
 from tests import tiny
@@ -59,8 +58,7 @@ def bert(tmp_path_factory):
 def whisper(tmp_path_factory):
     root = tmp_path_factory.mktemp("whisper")
     source = made.save_whisper(root / "source")
-    audio_io.write(str(root / "Speech.WAV"), read_clips(None, 3 * RATE)[0].samples, RATE, format="wav")
-    return source, convert(source, root / "out").folder, root / "Speech.WAV"
+    return source, convert(source, root / "out").folder, made.save_speech(root / "Speech.WAV", 3)
 
 
 def card_of(folder, **flags):
@@ -180,6 +178,7 @@ def test_whisper_passes_in_a_folder_that_both_runtimes_read(whisper):
     publication = card_of(folder, audio=audio)
     assert "pipeline_tag: automatic-speech-recognition" in publication.card
     assert "| Error of a word's time, mean, in seconds | 0.000 |" in publication.card
+    assert "| Word error rate against the source's transcript | 0.0% |" in publication.card
     assert not list(mlx_whisper.obstacles(open_checkpoint(folder)))
     assert mx.load(str(folder / "weights.safetensors"))["alignment_heads"].tolist() == made.HEADS
 
@@ -223,8 +222,8 @@ def test_whisper_is_calibrated_on_a_recording_and_transcribes(whisper, tmp_path)
     assert "Speech.WAV" not in publish(folder, "someone/model", dry_run=True).card
 
 
-def test_flags_of_another_task_are_refused_with_the_cause(bert, whisper, text):
-    (_, embedder), (_, speech, audio) = bert, whisper
+def test_flags_of_another_task_are_refused_with_the_cause(bert, whisper, text, tmp_path):
+    (_, embedder), (_, speech, audio), out = bert, whisper, tmp_path / "out"
     refusals = {
         "embedding model, which holds no conversation": ("verify", embedder, "--behaviour"),
         "embedding model, which takes no sound": ("verify", embedder, "--audio", audio),
@@ -232,6 +231,10 @@ def test_flags_of_another_task_are_refused_with_the_cause(bert, whisper, text):
         "mlx-audio cannot read": ("verify", speech, "--audio", text),
         "Only Whisper takes --audio": ("generate", embedder, "--audio", audio),
         "takes no --beams": ("generate", speech, "--audio", audio, "--beams", 2),
+        "is for speech, and has no KV cache": ("kv", "profile", speech),
+        "is for embedding, and runs on one machine": ("split", embedder, "--parts", 2, "-o", out),
+        "only in affine mode": ("convert", speech, "--mode", "mxfp4", "-o", out),
+        "Dense modules only as floats": ("convert", embedder, "--rule", "dense=8", "-o", out),
         "Give --audio FILE": ("generate", speech, "--prompt", "Hello"),
     }
     for words, arguments in refusals.items():

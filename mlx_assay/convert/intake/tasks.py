@@ -2,7 +2,7 @@
 
 import re
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.formats.sentence import (
     ENCODERS,
     FAMILIES,
@@ -15,6 +15,7 @@ from mlx_assay.checkpoint.formats.sentence import (
 )
 from mlx_assay.checkpoint.tied import head_name
 from mlx_assay.errors import InputError
+from mlx_assay.models.retrieval.family import has_other_dense
 from mlx_assay.models.speech.family import with_alignment_heads
 from mlx_assay.models.speech.whisper import SIZES
 from mlx_assay.tasks.task import task_named
@@ -58,6 +59,22 @@ def _as_whisper(checkpoint: Checkpoint) -> Checkpoint:
     if wrong := [key for key in keys if type(config.get(key, None if keys is SIZES else 1)) is not int]:
         raise InputError(f"In config.json, {wrong[0]} must be a whole number. Mend it or download it again.")
     return with_alignment_heads(checkpoint)
+
+
+def refuse_unrunnable(config: Config) -> None:
+    """Widths in a plan's config that the task's stock runtime cannot load."""
+    usual = config.get("quantization") or {}
+    widths = {"": usual} | {module: width for module, width in usual.items() if isinstance(width, dict)}
+    if config["model_type"] == "whisper" and any(
+        each.get("mode", "affine") != "affine" for each in widths.values()
+    ):
+        raise InputError("mlx-audio runs Whisper only in affine mode. Give --bits, and no other mode.")
+    if usual and TASK in config and has_other_dense(config):
+        steps = range(len(SentenceSteps.of(config).dense))
+        if any(usual.get(f"dense.{number}") is not False for number in steps):
+            raise InputError(
+                "mlx-vlm runs this model's Dense modules only as floats. Add --rule 'dense.?=float'."
+            )
 
 
 def refuse_bare_encoder(checkpoint: Checkpoint) -> None:

@@ -19,7 +19,7 @@ from mlx_assay.macos import wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
 from mlx_assay.models.decoder import Decoder
-from mlx_assay.models.registry import family_for
+from mlx_assay.models.registry import family_for, refuse_other_task
 from mlx_assay.quantize.kv.files import (
     LAYOUTS,
     CacheOrigin,
@@ -66,6 +66,7 @@ def save_prompt(
     """Read a prompt, and write its cache. In a chat the user's turn stays open, as mlx-lm leaves it."""
     output = _checked_request(output, layout, bits)
     checkpoint = open_checkpoint(folder)
+    refuse_other_task(checkpoint, "has no KV cache to save")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=trust_remote_code)
     raw = raw or not tokenizer.chat_template
     ids = _opening_ids(tokenizer, text, system, raw)

@@ -23,6 +23,8 @@ from mlx_assay.verify.verdict import RUNTIME
 
 # The features span about 2. Two Fourier transforms in float32 differ by far less, even in the quietest bins.
 _FEATURE_ERROR = 0.01
+# The KL is taken along the source's transcript, and so misses a folder that leaves it and then goes astray.
+_NOTABLE_WORDS = 0.1
 _TABLES = {
     "suppress_tokens": ("suppressed", "suppressed tokens"),
     "begin_suppress_tokens": ("suppressed", "tokens that are suppressed at the start"),
@@ -100,8 +102,12 @@ class SpeechContext(TaskContext):
             said = failed(
                 "features", RUNTIME, f"mlx-audio's features depart from the source's by {feature_error:.2g}."
             )
+        findings = [said]
+        if (rate := figures["word_error_rate"]) > _NOTABLE_WORDS:
+            cause = f"{rate:.0%} of the words in its own transcripts differ from the source's."
+            findings.append(Finding("warning", "transcripts", cause, figure=rate))
         scores = self._scores([each.logits for each in heard])
-        return TaskRun(scores, figures, {self.probes.first: answers[-1].outputs}, (said,))
+        return TaskRun(scores, figures, {self.probes.first: answers[-1].outputs}, tuple(findings))
 
     def trial(self, read: Read) -> list[Scores]:
         def logits(runner: StreamedModel, wanted: Arrays, features: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from mlx_assay.log import notice, progress
 from mlx_assay.macos import awake, wired
 from mlx_assay.models.assembly import lazy_model
 from mlx_assay.models.cpu_layers import tune_for_device
+from mlx_assay.models.registry import refuse_other_task
 from mlx_assay.quantize.kv import Setting, make_cache
 from mlx_assay.quantize.kv.layers import quantize_cache
 from mlx_assay.quantize.kv.profile.loss import STEP, FloatRun, rounded_as_stock, stock_can_quantize
@@ -65,6 +66,7 @@ def profile(
     if not os.access(folder, os.W_OK):
         raise InputError(f"{folder} is not a folder that can be written to. Give one that `convert` made.")
     checkpoint = open_checkpoint(folder)
+    refuse_other_task(checkpoint, "has no KV cache to quantize")
     tokenizer = load_tokenizer(checkpoint.folder(), trust_remote_code=trust_remote_code)
     trained = context_length(checkpoint.config)
     to_choose, to_confirm = samples(tokenizer, tokens, trained, user_path(text) if text else None)
