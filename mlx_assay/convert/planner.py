@@ -91,7 +91,7 @@ def _plan_draft(
     width = options.width
     own = Options(dequantize=options.dequantize, dtype=options.dtype)
     if width and not (options.experts_only and all(role(name) != "expert" for name in head.weights)):
-        sizes = {"bits": width.bits, "group_size": options.group_size, "mode": width.mode}
+        sizes: Config = {"bits": width.bits, "group_size": options.group_size, "mode": width.mode}
         own = Options(dtype=main.config["dtype"], experts_only=options.experts_only, **sizes)
     plan = _plan_weights(
         head.checkpoint, replace(family, role=role), head.config, head.model, head.weights, own, {}

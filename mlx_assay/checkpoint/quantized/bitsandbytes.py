@@ -87,10 +87,10 @@ def _four_bits(stored: Undecoded, name: str, state: Config) -> LazyTensor:
 
     scales = stored.take(f"{name}.absmax")
     if "nested_blocksize" in state:
-        parts = (stored.take(f"{name}.nested_{key}") for key in ("quant_map", "absmax"))
-        offset = state.get("nested_offset")
+        table, factors = (stored.take(f"{name}.nested_{key}") for key in ("quant_map", "absmax"))
+        offset: Any = state.get("nested_offset")
         require_fit(scales.dtype == UINT8 and type(offset) in (int, float) and abs(offset) < 1e30, name)
-        nested = _blockwise(name, scales, *parts, state["nested_blocksize"], levels=256)
+        nested = _blockwise(name, scales, table, factors, state["nested_blocksize"], levels=256)
         scales = LazyTensor(
             nested.shape, _FLOAT32, lambda *span: nested.read_flat(*span) + np.float32(offset)
         )

@@ -102,7 +102,8 @@ def _shown_method(tensors: Tensors) -> str | None:
         return "compressed-tensors"
     if module := _first(tensors, ".weight_scale") or _first(tensors, "_scale_inv"):
         codes = tensors.get(f"{module}.weight") or tensors.get(module)
-        return codes and ("fp8" if codes.dtype in FP8_DTYPES else "compressed-tensors")
+        if codes:
+            return "fp8" if codes.dtype in FP8_DTYPES else "compressed-tensors"
     return None
 
 

@@ -45,7 +45,9 @@ def with_model_type(checkpoint: Checkpoint, given: str | None) -> Checkpoint:
 
 
 def _treated_as(checkpoint: Checkpoint, model_type: str) -> Checkpoint:
-    declared = {key: checkpoint.config[key] for key in ("model_type", "auto_map") if key in checkpoint.config}
+    declared: Config = {
+        key: checkpoint.config[key] for key in ("model_type", "auto_map") if key in checkpoint.config
+    }
     return replace(checkpoint, config=with_type(checkpoint.config, model_type), declared=declared)
 
 

@@ -98,7 +98,8 @@ def _cached_decoding(probe: Probe, first: int, runner: StreamedModel) -> np.ndar
     for start, stop in pairwise(sorted({0, first, ids.shape[1] - 1, ids.shape[1]})):
         if (logits := _step(runner, ids[:, start:stop], cache)) is None:
             return Finding("skipped", "cached decoding", _BYPASSED)
-    return np.asarray(logits[0, -1:])
+        last = np.asarray(logits[0, -1:])
+    return last
 
 
 def _step(runner: StreamedModel, ids: mx.array, cache: list[Any]) -> mx.array | None:
