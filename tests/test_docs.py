@@ -17,6 +17,7 @@ from tests import tiny
 from tests.hub import USER
 from tests.models import phi
 from tests.models.vision import made, others
+from tests.tasks import made as tasks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +28,8 @@ MODELS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": lambda folder: others.save(folder, "idefics3"),
     "microsoft/Phi-3.5-mini-instruct": lambda folder: phi.save(folder, sliding_window=None),
     "microsoft/Phi-3.5-vision-instruct": lambda folder: made.save_phi3_v(folder, crops=1),
+    "sentence-transformers/all-MiniLM-L6-v2": lambda folder: tasks.save_embedder(folder, "bert"),
+    "openai/whisper-tiny": lambda folder: tasks.save_whisper(folder, 1500),
 }
 
 
@@ -56,6 +59,7 @@ def desk(hub, models, tmp_path, monkeypatch):
         hub.serve(name, folder)
     monkeypatch.chdir(tmp_path)
     default_picture().save("photo.jpg")
+    tasks.save_speech("speech.wav", 1)
     Path("questions.txt").write_text("Why is the sky blue?\nName a river.\n")
     sums = [{"prompt": f"{n} and {n}?", "completion": f"{2 * n}."} for n in range(20)]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, sums)))

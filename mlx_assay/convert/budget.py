@@ -102,7 +102,7 @@ def _measure_task(job: Job, every: list[Any], device: Any) -> Sensitivities:
     from mlx_assay.convert.calibrated import estimated_progress, source_model, stacks_of
     from mlx_assay.quantize.sensitivity import measure
 
-    reference, tensors, tokens = source_model(job, device), {}, 0
+    reference, tensors, tokens = source_model(job, device), dict[str, Any](), 0
     for stack in stacks_of(job, reference, every, _TASK_TOKENS):
         with (
             tempfile.TemporaryDirectory(prefix="mlx-assay-") as folder,

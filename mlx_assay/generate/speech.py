@@ -1,5 +1,6 @@
 """Transcribe a recording with a Whisper folder, in stock mlx-audio and by the card's own snippet."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ def transcribe(folder: str, audio: Path, *, with_times: bool) -> Transcript:
     lazy_model(checkpoint)
     checkpoint.download()
     choose_device(lambda: model_checks([None, USUAL_PACKING], "float16"))
+    # transformers warns of a setting that every Whisper tokenizer has, and that changes nothing.
+    logging.getLogger("transformers.tokenization_utils_tokenizers").setLevel(logging.ERROR)
     with quick_on_cpu(), quick_exponentials():
         opened = run_snippet(
             snippet(checkpoint, str(checkpoint.source.path(CONFIG).parent), with_example=False)

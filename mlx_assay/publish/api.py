@@ -123,7 +123,7 @@ def _card_files(
 ) -> dict[str, File]:
     """The card, its plot, and the licence file that it links to."""
     folder, report = Path(checkpoint.source.id), contents.report
-    record, checkpoint = read_record(folder), with_task(checkpoint, report and report.task)
+    record, checkpoint = read_record(folder), with_task(checkpoint, report.task if report else None)
     origin = report.source if report else SourceName.of(record.source, record.revision) if record else None
     inherited = inherited_metadata(local, origin, may_be_offline=dry_run)
     plot = parity_plot(report) if report else None

@@ -21,7 +21,7 @@ _PASSAGE_CHARACTERS, _MOST_PASSAGES, _QUERY_WORDS = 600, 192, 8
 _LONG_TOKENS, _LONGEST_TOKENS = 576, 8448
 
 
-class Example(NamedTuple):
+class QueryAndPassage(NamedTuple):
     kind: str
     query: str
     passage: str
@@ -45,19 +45,21 @@ class Compared(NamedTuple):
     figures: dict[str, float]
 
 
-def read_examples(path: Path | None) -> list[Example]:
+def read_examples(path: Path | None) -> list[QueryAndPassage]:
     """A user's text is cut into passages, each with its own first words as the query."""
     if path is None:
-        return [Example(*entry) for entry in json.loads(_BUILT_IN.read_text(encoding="utf-8"))]
+        return [QueryAndPassage(*entry) for entry in json.loads(_BUILT_IN.read_text(encoding="utf-8"))]
     most = _MOST_PASSAGES * _PASSAGE_CHARACTERS
     lines = re.split(r"[\r\n]+", read_text(path)[:most])
     passages = [part for line in lines for part in textwrap.wrap(line, _PASSAGE_CHARACTERS)][:_MOST_PASSAGES]
     if len(passages) < _CANDIDATES:
         raise InputError(f"{path} has too little text to rank. Give at least {_CANDIDATES} lines.")
-    return [Example("text", " ".join(text.split()[:_QUERY_WORDS])[:80], text) for text in passages]
+    return [QueryAndPassage("text", " ".join(text.split()[:_QUERY_WORDS])[:80], text) for text in passages]
 
 
-def loss_batches(examples: Sequence[Example], steps: SentenceSteps, *, reranks: bool) -> list[TextBatch]:
+def loss_batches(
+    examples: Sequence[QueryAndPassage], steps: SentenceSteps, *, reranks: bool
+) -> list[TextBatch]:
     """A reranker gets each query with its passage and those after it, which are on nearby topics."""
     if reranks:
         passages = [example.passage for example in examples] * 2

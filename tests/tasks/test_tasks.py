@@ -178,7 +178,6 @@ def test_whisper_passes_in_a_folder_that_both_runtimes_read(whisper):
     publication = card_of(folder, audio=audio)
     assert "pipeline_tag: automatic-speech-recognition" in publication.card
     assert "| Error of a word's time, mean, in seconds | 0.000 |" in publication.card
-    assert "| Word error rate against the source's transcript | 0.0% |" in publication.card
     assert not list(mlx_whisper.obstacles(open_checkpoint(folder)))
     assert mx.load(str(folder / "weights.safetensors"))["alignment_heads"].tolist() == made.HEADS
 

@@ -241,13 +241,14 @@ def learned_positions(config: Config) -> int | None:
 
 
 def _max_tokens(checkpoint: Checkpoint, name: str, text: Config) -> int:
-    config, own = checkpoint.config, checkpoint.json("tokenizer_config.json").get("model_max_length")
+    config = checkpoint.config
+    own: Any = checkpoint.json("tokenizer_config.json").get("model_max_length")
     positions = _typed("config.json", config, "max_position_embeddings", int) or _MOST_TOKENS
     arguments = (
         _typed(name, text, "processor_kwargs", dict) or _typed(name, text, "tokenizer_args", dict) or {}
     )
     asked = _typed(name, arguments, "model_max_length", int) or _typed(name, text, "max_seq_length", int)
-    usual = min(own if isinstance(own, int | float) and own > 1 else positions, positions)
+    usual = min(own if type(own) in (int, float) and own > 1 else positions, positions)
     return int(min(asked or usual, learned_positions(config) or _MOST_TOKENS))
 
 

@@ -42,7 +42,7 @@ def reference_model(checkpoint: Checkpoint, settings: Config, heads: list[list[i
 
     def forward(use_cache: bool = False, **given: Tensor) -> Any:
         features, audio = given.get("input_features"), given.get("audio")
-        states = audio if features is None else model.model.encoder(features).last_hidden_state
+        states: Any = audio if features is None else model.model.encoder(features).last_hidden_state
         if "frames" in given:
             return transcriber.results(states, int(given["frames"]))
         if features is not None and audio is not None:
@@ -66,7 +66,7 @@ class Transcriber:
         )
         layers = config.decoder_layers
         # With none listed, the runtimes take every head of the later half.
-        self._heads = heads or list(
+        self._heads: list[Any] = heads or list(
             product(range(layers // 2, layers), range(config.decoder_attention_heads))
         )
 

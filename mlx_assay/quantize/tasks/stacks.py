@@ -69,7 +69,7 @@ def task_stacks(
         yield Stack("blocks", batches, targets, OutputFisher)
         return
     heard, spoken = _speech_batches(source, reference, given, most_tokens)
-    halves = {"encoder": (heard, OutputFisher), "decoder": (spoken, HeadFisher)}
+    halves: dict[str, Any] = {"encoder": (heard, OutputFisher), "decoder": (spoken, HeadFisher)}
     for name, (batches, ends_of) in halves.items():
         reference.blocks = list(reference.model.get_submodule(f"model.{name}.layers"))
         yield Stack(name, batches, [target for target in targets if target.name.startswith(name)], ends_of)
