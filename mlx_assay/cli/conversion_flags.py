@@ -59,7 +59,7 @@ _FLAGS = [
     click.option(
         "--effort",
         type=_choice("low", "normal", "high"),
-        help="Calibrate, for this long. low takes about as long as the check.",
+        help="Calibrate, for this long. low takes about as long as the check, and high loses least.",
     ),
     click.option("--calibration", metavar="FILE", help="Text or JSONL to calibrate on, in place of ours."),
     click.option(

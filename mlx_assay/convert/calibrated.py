@@ -83,11 +83,12 @@ def _calibrate_on(job: Job, windows: list[list[int]], folder: Path, device: torc
     tokens, routed = sum(map(len, windows)), text_section(job.checkpoint.config).get("num_experts_per_tok")
     seconds = expected_seconds(weights, tokens, routed if isinstance(routed, int) else None, effort, device)
     notice(f"Calibration will take {in_words(seconds)} on this machine.")
-    if effort.changes_basis:
+    if effort.basis_windows:
         opened = partial(_opened_in, job, saved_shapes(reference.model), device)
         if not (folder / BASIS).exists():
             with estimated_progress("Choosing a basis") as advance:
-                basis = choose_basis(opened, _links(job), partial(_floats, job), windows, folder, advance)
+                some = effort._replace(windows=effort.basis_windows).sample(windows)
+                basis = choose_basis(opened, _links(job), partial(_floats, job), some, folder, advance)
             with written_whole(folder / BASIS) as unfinished:
                 unfinished.write_bytes(encode_basis(basis))
         reference, weights = opened(read_basis(folder / BASIS))

@@ -16,7 +16,8 @@ class Effort(NamedTuple):
     """The ranges that are then tried with error feedback."""
     row_blocks: tuple[float, ...] = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
     """Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest."""
-    changes_basis: bool = False
+    basis_windows: int = 0
+    """The windows that a new basis is chosen on. With none, the source's basis stays."""
     output_floor: float = 0
     """What G's diagonal gains, as a share of its mean. It bounds the error that a quiet row is handed."""
 
@@ -29,5 +30,5 @@ class Effort(NamedTuple):
 LOW = Effort(windows=32, length=128, backward_share=0, clips=3, finalists=2)
 NORMAL = Effort(windows=None, length=None, backward_share=0.35, clips=5, finalists=6)
 _MANY_BLOCKS = tuple((end / 24) ** 1.5 for end in range(1, 25))
-HIGH = NORMAL._replace(backward_share=1, clips=7, finalists=12, row_blocks=_MANY_BLOCKS, changes_basis=True)
+HIGH = NORMAL._replace(backward_share=1, clips=7, finalists=12, row_blocks=_MANY_BLOCKS, basis_windows=8)
 EFFORTS = {"low": LOW, "normal": NORMAL, "high": HIGH}

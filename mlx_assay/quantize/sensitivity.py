@@ -104,6 +104,14 @@ def _sensitivity(factors: Factors, device: torch.device) -> Sensitivity:
     }
 
 
+def planned_loss(factors: Factors) -> float:
+    """Of calibration at the weight's own width, up to a factor that all weights share."""
+    width, methods = factors.target.width, [factors.plain, factors.fed_back]
+    assert width
+    noises = _noises(factors.target, methods, [width.group_size], factors.plain.rows.device)
+    return float(noises[1].sum()) / _top(width) ** 2
+
+
 def _top(width: Width) -> int:
     return 2**width.bits - 1
 

@@ -17,10 +17,11 @@ from mlx_assay.convert.options import EFFORTS, Options
 from mlx_assay.convert.record import read_record
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import block_number
+from mlx_assay.publish import publish
 from mlx_assay.quantize import calibrate
 from mlx_assay.quantize.calibration.text import read_passages
 from mlx_assay.quantize.calibration.workspace import Workspace
-from mlx_assay.transforms.basis import BASIS, encode_basis, read_basis
+from mlx_assay.transforms.basis import BASIS, STREAM, encode_basis, read_basis
 from mlx_assay.verify import verify
 from tests import tiny
 from tests.models.vision.made import save_phi3_v
@@ -71,7 +72,6 @@ def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, 
     losses = kl(source, plain.folder, low.folder, normal.folder, high.folder)
     assert losses[2] < 0.4 * losses[0]
     assert losses[3] < losses[2] < losses[1] < 0.6 * losses[0]
-    print("LOSSES", losses)
 
 
 def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_path, monkeypatch):
@@ -126,7 +126,9 @@ def test_a_stopped_high_run_keeps_its_basis_which_verify_replays(llama, text, tm
     assert [transform["id"] for transform in read_record(whole.folder).transforms] == ["basis"]
     report = verify(whole.folder)
     assert report.passed
-    assert BASIS in report.files
+    published = publish(whole.folder, "you/tiny", dry_run=True)
+    assert BASIS in published.files
+    assert "another basis" in published.card
     assert all(layer.conversion < 1e-5 and layer.accumulated < 0.3 for layer in report.layers)
     # This leaves the weights as near to the replayed source's as they were, so only PyTorch can show it.
     *basis, last = read_basis(whole.folder / BASIS)
@@ -136,6 +138,23 @@ def test_a_stopped_high_run_keeps_its_basis_which_verify_replays(llama, text, tm
     (whole.folder / BASIS).unlink()
     with pytest.raises(InputError, match=f"lost its {BASIS}"):
         verify(whole.folder)
+
+
+@pytest.mark.parametrize("spread", [0, 2])
+def test_the_stream_is_rotated_only_where_that_loses_less(spread, text, tmp_path):
+    """A rotation evens out a few large channels of the embedding, and spreads a norm's uneven weights."""
+    source = tiny.save_model(tmp_path / "source", num_hidden_layers=1)
+    weights = load_file(source / "model.safetensors")
+    weights["model.embed_tokens.weight"].view(-1)[::67] *= 1 if spread else 12
+    for name in (name for name in weights if name.endswith("norm.weight")):
+        weights[name] = torch.linspace(-spread, spread, 128).exp() / (1 + spread)
+    # Weights that do nothing leave nothing to learn from.
+    weights["model.layers.0.self_attn.o_proj.weight"] *= 0
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    folder = convert(source, tmp_path / "out", bits=4, effort="high", calibration=text).folder
+    kinds = {change.kind for change in read_basis(folder / BASIS) if change.sides[0].tensor == STREAM}
+    assert kinds == ({"order", "scale"} if spread else {"mix"})
+    assert kl(source, folder)[0] < 0.05
 
 
 def test_rules_keep_their_floats_and_modes(mixtral, text, tmp_path):

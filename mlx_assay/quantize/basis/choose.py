@@ -13,7 +13,7 @@ from mlx_assay.log import logger
 from mlx_assay.quantize.basis.learn import Block, Floats, block_changes, rotation, stream_order
 from mlx_assay.quantize.basis.links import Links
 from mlx_assay.quantize.calibration.target import Target
-from mlx_assay.quantize.sensitivity import weight_factors
+from mlx_assay.quantize.sensitivity import planned_loss, weight_factors
 from mlx_assay.reference.model import Reference
 from mlx_assay.transforms.basis import Basis, Change
 
@@ -21,9 +21,8 @@ Open = Callable[[Basis], tuple[Reference, Sequence[Target]]]
 """The source in a basis, with its weights as MLX lays them out."""
 
 _PROBE_TOKENS, _TOLERANCE = 24, 1e-3
-# The windows that the stream's order is measured on, and those for the blocks' changes.
-_STREAM_WINDOWS, _BLOCK_WINDOWS = 6, 8
-_STREAM_SHARE = 0.35
+# What a new order and new scales leave of the loss. A rotation must do better.
+_REORDERED = 0.9
 
 
 @torch.no_grad()
@@ -36,28 +35,35 @@ def choose_basis(
     advance: Callable[[float], None],
 ) -> list[Change]:
     """`folder` takes the activations meanwhile."""
+    links = _proven(links, opened, floats(()), windows[0][:_PROBE_TOKENS])
+    turn, losses = rotation(links, floats(())), []
+    passes = 1 + bool(links.stream) + bool(turn)
 
-    def measured(basis: Basis, count: int, share: float) -> Iterator[Block]:
+    def measured(basis: Basis) -> Iterator[Block]:
         reference, targets = opened(basis)
-        count = min(count, len(windows))
-        some = [windows[index * len(windows) // count] for index in range(count)]
-        blocks = weight_factors(reference, some, targets, folder, lambda done: advance(share * done))
+        blocks = weight_factors(reference, windows, targets, folder, lambda share: advance(share / passes))
+        losses.append(0.0)
         while True:
             with spot_checks(reference.device):
                 block = next(blocks, None)
             if block is None:
                 return
+            losses[-1] += sum(map(planned_loss, block.values())) if turn else 0
             yield block
 
-    links = _proven(links, opened, floats(()), windows[0][:_PROBE_TOKENS])
-    basis, share = rotation(links, floats(())), 1.0
-    if links.stream and not basis:
-        count, share = len(links.stream["order"].readers) + 1, 1 - _STREAM_SHARE
-        basis = stream_order(links, measured((), _STREAM_WINDOWS, _STREAM_SHARE), count)
-    if links.norms or links.heads or links.mlps:
-        blocks, own = measured(basis, _BLOCK_WINDOWS, share), floats(basis)
-        basis = [*basis, *(change for block in blocks for change in block_changes(links, block, own))]
-    return basis
+    def completed(basis: Basis) -> list[Change]:
+        own = floats(basis)
+        return [*basis, *(change for block in measured(basis) for change in block_changes(links, block, own))]
+
+    if not (links.stream or links.norms or links.heads or links.mlps):
+        return []
+    order = stream_order(links, measured(())) if links.stream else []
+    if turn:
+        # Norms of very uneven weights spoil the matrices that they are folded into.
+        turned = completed(turn)
+        if losses[1] < _REORDERED * losses[0]:
+            return turned
+    return completed(order)
 
 
 def _proven(links: Links, opened: Open, floats: Floats, ids: list[int]) -> Links:

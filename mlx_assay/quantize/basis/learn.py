@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.checkpoint import LazyTensor
-from mlx_assay.quantize.basis.links import Link, Links, Mlp, folded
+from mlx_assay.quantize.basis.links import Channels, Links, Mlp, folded
 from mlx_assay.quantize.basis.ranges import column_scales, grouping, head_mixing
 from mlx_assay.quantize.calibration.target import slabs
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING
@@ -16,10 +16,12 @@ from mlx_assay.quantize.sensitivity import Factors, priority_sample
 from mlx_assay.quantize.width import Width
 from mlx_assay.transforms.basis import Change, steps_by_tensor, through
 
-# The rows that stand for a set of weights, and for each of the weights that read the stream.
+# The rows that stand for the readers of one link, and for those of the whole stream.
 _ROWS, _STREAM_ROWS = 2048, 8192
 _SWEEPS = 12
 _UNSEEN = 0.1
+# A runtime rounds the mixed values to 16 bits, and the inverse stretches that error.
+_LARGEST_STRETCH = 32
 
 Block = Mapping[str, Factors]
 
@@ -41,15 +43,15 @@ def rotation(links: Links, floats: Floats) -> list[Change]:
     return [*folds, turn.random(stretches=False)]
 
 
-def stream_order(links: Links, blocks: Iterable[Block], count: int) -> list[Change]:
-    """The order and signs that suit the `count` weights that read the stream, by their share of the loss."""
+def stream_order(links: Links, blocks: Iterable[Block]) -> list[Change]:
+    """The order and signs that suit the weights that read the stream, by their share of the loss."""
     order, signs = links.stream["order"], links.stream.get("scale")
     readers = {side.tensor for side in order.sides if side.axis == -1}
     samples, costs, sizes = [], [], []
     for name, factors in (item for block in blocks for item in block.items()):
         if name in readers:
             is_table, columns = factors.outputs is None, _floored(factors.fed_back.columns).mean(0)
-            rows = _sample(factors, _ROWS if is_table else max(1, 4 * _STREAM_ROWS // count))
+            rows = _sample(factors, _ROWS if is_table else max(1, 4 * _STREAM_ROWS // len(readers)))
             # A norm's scales will even out the columns of what reads it.
             evened = torch.ones_like(columns) if is_table else _evened(factors)
             samples.append(rows * evened * (columns / evened**2).sum().sqrt())
@@ -69,7 +71,17 @@ def _evened(factors: Factors) -> Tensor:
 
 
 def block_changes(links: Links, block: Block, floats: Floats) -> Iterator[Change]:
-    """For the links whose rounded weights are in this block."""
+    """For the links whose rounded weights are in this block. Weights that do nothing may leave no answer."""
+    return (change for change in _changes(links, block, floats) if _is_mild(change))
+
+
+def _is_mild(change: Change) -> bool:
+    if not np.isfinite(change.values).all():
+        return False
+    return change.kind != "mix" or bool(np.linalg.cond(change.values).max() < _LARGEST_STRETCH)
+
+
+def _changes(links: Links, block: Block, floats: Floats) -> Iterator[Change]:
     scaled = []
     for norm in links.norms:
         if readers := [block[name] for name in norm.readers if name in block]:
@@ -83,7 +95,7 @@ def block_changes(links: Links, block: Block, floats: Floats) -> Iterator[Change
             yield from _mlp_changes(mlp, reader)
 
 
-def _norm_scales(norm: Link, readers: list[Factors], floats: Floats) -> Change:
+def _norm_scales(norm: Channels, readers: list[Factors], floats: Floats) -> Change:
     costs = [_floored(each.fed_back.columns).mean(0) for each in readers]
     rows = [_sample(each, _ROWS // 2) * cost.sum().sqrt() for each, cost in zip(readers, costs, strict=True)]
     pooled = torch.stack([cost / cost.sum() for cost in costs]).mean(0)
@@ -97,7 +109,7 @@ def _norm_scales(norm: Link, readers: list[Factors], floats: Floats) -> Change:
     return norm.change(np.where(np.abs(exact / scales - 1) < 0.5, exact, 1))
 
 
-def _mixing(link: Link, block: Block, scaled: list[Change]) -> Change:
+def _mixing(link: Channels, block: Block, scaled: list[Change]) -> Change:
     (heads, size, _), writing = link.shape, link.sides[0]
     writer, reader = block[writing.tensor], block[link.readers[0]]
     assert writer.outputs

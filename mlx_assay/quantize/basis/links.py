@@ -25,8 +25,8 @@ Sides = tuple[Side, ...]
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Link(NamedTuple):
-    """Channels that allow one kind of change. The first side writes them."""
+class Channels(NamedTuple):
+    """A link: channels that allow one kind of change. The first side writes them."""
 
     kind: Kind
     shape: tuple[int, ...]
@@ -54,7 +54,7 @@ class Link(NamedTuple):
             noise.argsort() if self.kind == "order" else np.linalg.qr(noise).Q * sizes[..., None]
         )
 
-    def within(self, block: str) -> "Link":
+    def within(self, block: str) -> "Channels":
         sides = (
             side._replace(tensor=f"{block}.{side.tensor}") for side in self.sides if side.tensor != STREAM
         )
@@ -62,16 +62,16 @@ class Link(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    order: Link
-    scale: Link | None
+    order: Channels
+    scale: Channels | None
 
 
 @dataclass
 class Links:
-    norms: list[Link] = field(default_factory=list)
-    heads: list[Link] = field(default_factory=list)
+    norms: list[Channels] = field(default_factory=list)
+    heads: list[Channels] = field(default_factory=list)
     mlps: list[Mlp] = field(default_factory=list)
-    stream: dict[Kind, Link] = field(default_factory=dict)
+    stream: dict[Kind, Channels] = field(default_factory=dict)
     """Its scales are signs. Its mix is a rotation, which needs each norm's weight moved to its readers."""
 
 
@@ -84,11 +84,11 @@ def find_links(
     stream stays as it is. Their part is only a guess, which a run of the whole model must confirm.
     """
     found, by_kind = Links(), {}
-    streams: list[dict[Kind, Link]] = []
+    streams: list[dict[Kind, Channels]] = []
     for path, block, call in _calls(model, blocks):
         shapes = {name: tuple(value.shape) for name, value in tree_flatten(block.parameters())}
         if (kind := tuple(shapes.items())) not in by_kind:
-            by_kind[kind] = _Trial(block, call, shapes).links(heads)
+            by_kind[kind] = _BlockTrial(block, call, shapes).links(heads)
         own = by_kind[kind]
         found.norms += [link.within(path) for link in own.norms]
         found.heads += [link.within(path) for link in own.heads]
@@ -102,7 +102,7 @@ def find_links(
     is_foldable = head is not None and len(norms) == 1
     if head and is_foldable:
         writing = Side(norms[0], -1, offset=found.norms[0].sides[0].offset if found.norms else 0.0)
-        found.norms.append(Link("scale", (1, size), (writing, Side(head, -1, reads=True))))
+        found.norms.append(Channels("scale", (1, size), (writing, Side(head, -1, reads=True))))
     for kind, first in streams[0].items():
         if all(kind in stream for stream in streams) and (kind != "mix" or is_foldable):
             ends = (STREAM, *tables, *(norms if kind == "order" else ()))
@@ -145,7 +145,7 @@ def _blank(module: nn.Module) -> None:
     module.update(tree_map(filled, module.parameters()))
 
 
-class _Trial:
+class _BlockTrial:
     def __init__(self, block: nn.Module, call: _Call, shapes: Shapes) -> None:
         self._block, self._call, self._shapes = block, call, shapes
         self._matrices = {n: shape for n, shape in shapes.items() if n.endswith(".weight") and len(shape) > 1}
@@ -179,7 +179,7 @@ class _Trial:
         norms = [name for name in norms if _weight_of(name) not in self._matrices]
         for extra in (None, *square):
             turned = self._stream_sides([name for name in writers if name == extra or name not in square])
-            order = Link("order", (1, self._size), (*turned, *(Side(name, -1) for name in norms)))
+            order = Channels("order", (1, self._size), (*turned, *(Side(name, -1) for name in norms)))
             if self._holds([order.random()]):
                 readers = [side.tensor for side in turned if side.reads]
                 tries = (self._norm_links(name, readers) for name in norms if name.endswith(".weight"))
@@ -198,15 +198,15 @@ class _Trial:
             if stack == experts and rows in (count, 2 * count)
             for start in range(0, rows, count)
         ]
-        order = Link("order", shape, (*(side for sides in writers for side in sides), reading))
+        order = Channels("order", shape, (*(side for sides in writers for side in sides), reading))
         if not (writers and self._holds([order.random()])):
             return None
         scales = (
-            Link("scale", shape, (*sides, reading), sign) for sign in (True, False) for sides in writers
+            Channels("scale", shape, (*sides, reading), sign) for sign in (True, False) for sides in writers
         )
         return Mlp(order, self._first(scales))
 
-    def _head_links(self, reader: str, heads: int, shared: int) -> Iterator[Link]:
+    def _head_links(self, reader: str, heads: int, shared: int) -> Iterator[Channels]:
         """The values are a matrix's last rows, or the last of each head's."""
         *experts, _, columns = self._matrices[reader]
         if experts or columns % heads or heads % shared:
@@ -216,9 +216,9 @@ class _Trial:
             for runs in (1, shared) if rows > shared * size else (1,):
                 if not stack and not rows % runs and rows >= shared * size:
                     sides = self._writing(name, start=(rows - shared * size) // runs, runs=runs)
-                    yield Link("mix", (shared, size, size), (*sides, reading))
+                    yield Channels("mix", (shared, size, size), (*sides, reading))
 
-    def _norm_links(self, norm: str, readers: list[str]) -> Iterator[Link]:
+    def _norm_links(self, norm: str, readers: list[str]) -> Iterator[Channels]:
         """One of the block's modules reads a norm, or they all do, or those that lie in the block itself."""
         owner: Callable[[str], str] = lambda name: name.partition(".")[0]  # noqa: E731
         choices = [
@@ -228,7 +228,7 @@ class _Trial:
         for chosen in (*choices, readers):
             for offset in (0.0, 1.0):
                 reading = (Side(name, -1, reads=True) for name in chosen)
-                yield Link("scale", (1, self._size), (Side(norm, -1, offset=offset), *bias, *reading))
+                yield Channels("scale", (1, self._size), (Side(norm, -1, offset=offset), *bias, *reading))
 
     def _stream_sides(self, writers: list[str]) -> Sides:
         readers = (n for n, shape in self._matrices.items() if shape[-1] == self._size and n not in writers)
@@ -238,12 +238,12 @@ class _Trial:
             Side(STREAM, -1),
         )
 
-    def _turns(self, sides: Sides, norms: list[Link]) -> dict[Kind, Link]:
-        signs = Link("scale", (1, self._size), sides, is_signed=True)
+    def _turns(self, sides: Sides, norms: list[Channels]) -> dict[Kind, Channels]:
+        signs = Channels("scale", (1, self._size), sides, is_signed=True)
         if not self._holds([signs.random(stretches=False)]):
             return {}
         size = max(size for size in range(1, _LARGEST_TURN + 1) if not self._size % size)
-        turn = Link(
+        turn = Channels(
             "mix", (1, size, size), tuple(side._replace(repeats=self._size // size) for side in sides)
         )
         folds = [folded(link, self._weights[link.sides[0].tensor].read()) for link in norms]
@@ -262,7 +262,7 @@ class _Trial:
         has_bias = self._shapes.get(_bias_of(name)) == self._shapes[name][:-1]
         return (side(name, -2), side(_bias_of(name), -1)) if has_bias else (side(name, -2),)
 
-    def _first(self, links: Iterator[Link]) -> Link | None:
+    def _first(self, links: Iterator[Channels]) -> Channels | None:
         return next((link for link in links if self._holds([link.random()])), None)
 
     def _holds(self, basis: Basis) -> bool:
@@ -285,7 +285,7 @@ class _Trial:
         return np.array(output if isinstance(output, mx.array) else output[0])
 
 
-def folded(norm: Link, weight: np.ndarray) -> Change:
+def folded(norm: Channels, weight: np.ndarray) -> Change:
     """The change that moves a norm's weight into its readers."""
     with np.errstate(divide="ignore"):
         return norm.change(1 / (weight.astype(np.float32) + norm.sides[0].offset))

@@ -126,10 +126,10 @@ def head_mixing(
     fisher = fisher / fisher.diagonal(dim1=-2, dim2=-1).mean()
 
     def pivots(matrices: Tensor) -> Tensor:
-        return torch.linalg.cholesky(matrices).diagonal(dim1=-2, dim2=-1).square()
+        return torch.linalg.cholesky_ex(matrices).L.diagonal(dim1=-2, dim2=-1).square()
 
     def loss(mixing: Tensor) -> Tensor:
-        inverse = torch.linalg.inv(mixing)
+        inverse = torch.linalg.inv_ex(mixing).inverse
         mixed = inverse.mT @ fisher @ inverse
         # Rows are rounded in a few blocks, so feedback removes only a part of their cost.
         rows = 0.75 * pivots(mixed) + 0.25 * mixed.diagonal(dim1=-2, dim2=-1)

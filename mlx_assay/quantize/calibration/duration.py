@@ -9,12 +9,15 @@ from torch import Tensor
 from mlx_assay.models.family import block_number
 from mlx_assay.quantize.calibration.matmuls import narrowed
 from mlx_assay.quantize.calibration.target import Target
+from mlx_assay.quantize.calibration.text import WINDOW
 from mlx_assay.quantize.effort import Effort
 from mlx_assay.quantize.gptq import Cholesky, round_weights
 from mlx_assay.quantize.width import Width
 
 # In forward passes of the blocks: one pass with its Hessians, the two forward passes, and the backward one.
 _ONE_PASS, _FORWARD, _BACKWARD = 1.6, 3.7, 2.6
+# A measurement of both Kronecker factors.
+_MEASURING = 5.0
 # Products take this share of a pass. Attention, activations and copies take the rest.
 _PRODUCT_SHARE = 0.65
 # Reading, factoring and storing a weight, as a multiple of rounding it: with one pass, and with three.
@@ -34,6 +37,8 @@ def expected_seconds(
     is_thorough = bool(effort.backward_share)
     per_weight *= _HANDLING[is_thorough] / _PROBE**2
     passes = _FORWARD + _BACKWARD * effort.backward_share if is_thorough else _ONE_PASS
+    # A basis is measured twice, and learning it takes about as long as one of those.
+    passes += 3 * _MEASURING * min(effort.basis_windows * WINDOW / tokens, 1)
     operations = rounded = 0.0
     for target in targets:
         experts, height, width = target.shape
