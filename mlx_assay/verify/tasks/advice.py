@@ -13,7 +13,7 @@ from mlx_assay.verify.diagnose.causes import rounding
 from mlx_assay.verify.report.schema import Advice
 from mlx_assay.verify.tasks.context import TaskContext
 
-# The share of plain rounding's loss that calibration leaves, on the models of docs/tasks.md.
+# On the models of docs/tasks.md, calibration leaves less than this share of plain rounding's loss.
 _LEFT_BY_CALIBRATION = 0.5
 
 
