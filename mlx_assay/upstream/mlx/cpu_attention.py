@@ -132,7 +132,7 @@ def _attend(
         mask = np.broadcast_to(term, (batch, heads, tokens, keys))
         # The keys after the last that a query sees are left out, as under the causal mask.
         is_seen = np.broadcast_to(term > np.finfo(np.float32).min, (*term.shape[:-2], tokens, keys))
-        ends = keys - is_seen.reshape(-1, tokens, keys).any(0)[:, ::-1].argmax(1)
+        ends = keys - np.flip(is_seen.reshape(-1, tokens, keys).any(0), 1).argmax(1)
     with np.errstate(all="ignore"):
         for start in range(0, tokens, _QUERIES):
             stop = min(start + _QUERIES, tokens)

@@ -69,7 +69,7 @@ class Sequences:
         del self._tables[name], self.lengths[name], self._rope_sets[name]
         self._states.pop(name, None)
 
-    def read(self, tokens: Mapping[Hashable, Sequence[int]], **media: mx.array) -> None:
+    def read(self, tokens: Mapping[Any, Sequence[int]], **media: mx.array) -> None:
         """Add tokens to sequences, in few calls and with little padding. `media` is for a single one."""
         left = {name: ids for name, ids in tokens.items() if ids}
         while left:
@@ -83,7 +83,7 @@ class Sequences:
             left = {name: ids[len(call.get(name, ())) :] for name, ids in left.items()}
             left = {name: ids for name, ids in left.items() if ids}
 
-    def step(self, tokens: Mapping[Hashable, int]) -> mx.array:
+    def step(self, tokens: Mapping[Any, int]) -> mx.array:
         """Add a token to each. The result is their next tokens' logits, `[rows, vocabulary]`."""
         ids = self._arranged({name: [token] for name, token in tokens.items()})
         return require_finite(next_logits(self.model, ids, self.cache))

@@ -126,10 +126,10 @@ class Reading:
         if isinstance(mask, str):
             visible &= columns <= mx.arange(self.earlier, self.earlier + self.count)[:, None]
         elif mask is not None:
-            mask = mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)
-            own = mask[band.rows] if len(mask) > 1 else mask
-            own = mx.take_along_axis(own, mx.clip(columns, 0, mask.shape[3] - 1), axis=3)
-            visible, term = (visible & own, term) if mask.dtype == mx.bool_ else (visible, own)
+            own = mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)
+            own = own[band.rows] if len(own) > 1 else own
+            own = mx.take_along_axis(own, mx.clip(columns, 0, own.shape[3] - 1), axis=3)
+            visible, term = (visible & own, term) if own.dtype == mx.bool_ else (visible, own)
         return mx.where(visible, term, -mx.inf)
 
     def _in_floats(self, rows: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -153,7 +153,7 @@ def rounded_as_stock(caches: list[Any], bits: int, group_size: int, dtype: str) 
         result = _StockRounding(bits, group_size, getattr(mx, dtype))
         if cache.keys is not None:
             result.update_and_fetch(*tokens_in_order(cache))
-        vars(result)["embeddings"] = getattr(cache, "embeddings", None)
+        result.embeddings = getattr(cache, "embeddings", None)
         return result
 
     return [rounded(cache) if kind(cache) == "KVCache" else cache for cache in caches]

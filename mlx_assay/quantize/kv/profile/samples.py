@@ -46,7 +46,7 @@ def samples(tokenizer: Any, tokens: int, trained: int, text: Path | None) -> lis
     tokens = min(tokens, trained)
     built_in = [_in_turn(tokenizer, texts, tokens) for texts in _built_in_texts()]
     length = min(len(sample.ids) for each in built_in for sample in each)
-    opening, own = _opening(tokenizer), []
+    opening, own = _opening(tokenizer), list[int]()
     if text is not None:
         whole = read_text(text)[: 2 * _TEXTS * _CHARACTERS * tokens]
         own = tokenizer.encode(whole, add_special_tokens=False, verbose=False) if whole.strip() else []
