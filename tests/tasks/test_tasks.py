@@ -252,13 +252,21 @@ def test_a_missing_extra_is_refused_with_its_command_before_anything_is_written(
     [
         (transformers.AutoModelForSequenceClassification, "bert", "a classifier with 2 labels"),
         (transformers.AutoModelForMaskedLM, "bert", "a masked language model"),
-        (transformers.AutoModelForSeq2SeqLM, "t5", "an encoder-decoder model"),
     ],
 )
 def test_another_kind_is_refused_as_that_kind(auto, model_type, words, tmp_path):
-    source = made.save_network(tmp_path / "source", auto, model_type, d_ff=8, num_decoder_layers=1)
+    source = made.save_network(tmp_path / "source", auto, model_type)
     with pytest.raises(InputError, match=words):
         convert(source, tmp_path / "out")
+
+
+def test_another_speech_model_is_refused_as_that_kind(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}')
+    mx.save_safetensors(
+        str(tmp_path / "model.safetensors"), {"lm_head.weight": mx.ones((4, 4))}, {"format": "pt"}
+    )
+    with pytest.raises(InputError, match="a speech or audio model"):
+        convert(tmp_path, tmp_path / "out")
 
 
 def test_the_measures_give_figures_that_can_be_worked_out():

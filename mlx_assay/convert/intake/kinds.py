@@ -76,7 +76,9 @@ def kind_without_family(checkpoint: Checkpoint) -> str | None:
         for stack in re.findall(r"^(?:model\.)?(encoder|decoder)\.", tensor)
     }
     if config.get("is_encoder_decoder") is True or len(stacks) == 2:
-        return f"This is an encoder-decoder model ({name}), which mlx-lm does not run. Only decoders convert."
+        return f"This is an encoder-decoder model ({name}), which mlx-lm does not run. {_ONLY}"
+    if re.search("ForCTC|ForSpeech|ForTextToS|ForAudio", name):
+        return f"This is a speech or audio model ({name}). {_ONLY}"
     return None
 
 

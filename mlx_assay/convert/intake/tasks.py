@@ -83,8 +83,10 @@ def refuse_bare_encoder(checkpoint: Checkpoint) -> None:
         r"\w+(ForMaskedLM|ForPreTraining|LMHeadModel)", str(checkpoint.config.get("architectures"))
     )
     is_masked = named is not None and named[1] == "ForMaskedLM"
-    if named and (is_masked or checkpoint.config.get("model_type") in ENCODERS):
+    is_known = checkpoint.config.get("model_type") in ENCODERS
+    if named and (is_masked or is_known):
+        way_out = " To embed with it all the same, save it with sentence-transformers first." * is_known
         raise InputError(
-            f"This is a masked language model ({named[0][:80]}), which was not trained to embed or to rank. "
-            "To use it as an embedding model all the same, save it with sentence-transformers first."
+            f"This is a masked language model ({named[0][:80]}), which was not trained to embed or to rank."
+            + way_out
         )
