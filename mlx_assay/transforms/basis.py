@@ -66,8 +66,9 @@ class Change(NamedTuple):
     sides: tuple[Side, ...]
 
     def inverse(self) -> "Change":
-        invert = {"order": np.argsort, "scale": np.reciprocal, "mix": _inverted}[self.kind]
-        return self._replace(values=invert(self.values))
+        if self.kind == "order":
+            return self._replace(values=self.values.argsort())
+        return self._replace(values=_inverted(self.values) if self.kind == "mix" else 1 / self.values)
 
     def channels(self, side: Side) -> int:
         return self.values.shape[1] * (len(self.values) * side.repeats if self.kind == "mix" else 1)

@@ -31,6 +31,12 @@ PROSE = max(
 )
 
 
+@pytest.fixture(autouse=True)
+def brief_learning(monkeypatch):
+    monkeypatch.setattr("mlx_assay.quantize.basis.learn._SWEEPS", 2)
+    monkeypatch.setattr("mlx_assay.quantize.basis.ranges._MIXING_STEPS", 30)
+
+
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "text.txt"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,11 +88,10 @@ def _proven(links: Links, opened: Open, floats: Floats, ids: list[int]) -> Links
     if holds(links):
         return links
     kept = Links()
-    streams = [
-        {kind: links.stream[kind] for kind in list(links.stream)[: at + 1]} for at in range(len(links.stream))
-    ]
-    parts = [{"mlps": links.mlps}, {"heads": links.heads}, {"norms": links.norms}]
-    for part in (*parts, *({"stream": stream} for stream in streams)):
+    parts: list[dict[str, Any]] = [{"mlps": links.mlps}, {"heads": links.heads}, {"norms": links.norms}]
+    stream = list(links.stream.items())
+    parts += [{"stream": dict(stream[: count + 1])} for count in range(len(stream))]
+    for part in parts:
         if holds(more := replace(kept, **part)):
             kept = more
     return kept

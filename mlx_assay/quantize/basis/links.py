@@ -83,13 +83,13 @@ def find_links(
     `outside` has the tensors before and after the blocks, of which `head` is an untied head. With none, the
     stream stays as it is. Their part is only a guess, which a run of the whole model must confirm.
     """
-    found, by_kind = Links(), {}
+    found, tried = Links(), {}
     streams: list[dict[Kind, Channels]] = []
     for path, block, call in _calls(model, blocks):
         shapes = {name: tuple(value.shape) for name, value in tree_flatten(block.parameters())}
-        if (kind := tuple(shapes.items())) not in by_kind:
-            by_kind[kind] = _BlockTrial(block, call, shapes).links(heads)
-        own = by_kind[kind]
+        if (layout := tuple(shapes.items())) not in tried:
+            tried[layout] = _BlockTrial(block, call, shapes).links(heads)
+        own = tried[layout]
         found.norms += [link.within(path) for link in own.norms]
         found.heads += [link.within(path) for link in own.heads]
         found.mlps += [Mlp(order.within(path), scale and scale.within(path)) for order, scale in own.mlps]
@@ -247,9 +247,9 @@ class _BlockTrial:
             "mix", (1, size, size), tuple(side._replace(repeats=self._size // size) for side in sides)
         )
         folds = [folded(link, self._weights[link.sides[0].tensor].read()) for link in norms]
-        return {"scale": signs} | (
-            {"mix": turn} if self._holds([*folds, turn.random(stretches=False)]) else {}
-        )
+        if self._holds([*folds, turn.random(stretches=False)]):
+            return {"scale": signs, "mix": turn}
+        return {"scale": signs}
 
     def _siblings(self, name: str) -> list[tuple[str, tuple[int, ...]]]:
         parent = name.split(".")[:-2]

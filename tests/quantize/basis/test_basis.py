@@ -2,11 +2,14 @@
 
 import json
 import shutil
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from mlx_assay.adapters.convert import convert_adapter
@@ -16,6 +19,7 @@ from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
+from mlx_assay.quantize.basis import choose
 from mlx_assay.quantize.basis.learn import rotation
 from mlx_assay.transforms.basis import BASIS, encode_basis, read_basis, rebased
 from tests import tiny
@@ -167,3 +171,22 @@ def test_a_damaged_basis_is_refused(family, damage, tmp_path):
     (tmp_path / BASIS).write_bytes(content[: -9 if damage == "cut" else None])
     with pytest.raises(InputError, match="newer" if damage == "later format" else "damaged"):
         read_basis(tmp_path / BASIS)
+
+
+def test_a_link_that_fails_in_the_whole_model_is_left_out(family):
+    _, _, job, _, links = family("phi3")
+    lopsided = replace(links, heads=[link._replace(sides=link.sides[:1]) for link in links.heads])
+    shapes = {name: tensor.shape for name, tensor in job.checkpoint.tensors.items()}
+    opened = partial(calibrated._opened_in, job, shapes, torch.device("cpu"))
+    kept = choose._proven(lopsided, opened, calibrated._floats(job, ()), tiny.IDS[0].tolist())
+    assert kept == replace(links, heads=[])
+
+
+def test_a_stored_basis_still_keeps_its_models_function(tmp_path):
+    stored = Path(tiny.__file__).parent / "stored"
+    source, basis = stored / "format-2/source", read_basis(stored / "basis-1" / BASIS)
+    assert {change.kind for change in basis} == {"order", "scale", "mix"}
+    floats = convert(source, tmp_path / "floats", dtype="float32").folder
+    folder = in_basis(floats, plan_job(source, None, Options()), basis, tmp_path / "changed")
+    assert_close(tiny.stock_logits(folder), tiny.torch_logits(source))
+    assert (folder / BASIS).read_bytes() == (stored / "basis-1" / BASIS).read_bytes()
