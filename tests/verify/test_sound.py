@@ -9,6 +9,7 @@ import torch
 from mlx_assay.convert import convert
 from mlx_assay.models.families import phimoe
 from mlx_assay.verify import verify
+from mlx_assay.verify.diagnose import departure
 from tests import tiny
 from tests.adapters.made import save_peft
 from tests.models import phi
@@ -200,6 +201,30 @@ def test_one_token_may_change_experts_but_not_many(tmp_path, monkeypatch, tokens
     report = verify(folder)
     assert report.passed == passes == (report.conversion.max_abs_error < 1e-4)
     assert passes == any(check.name == "router tie" for check in report.checks)
+
+
+@pytest.mark.parametrize(("tokens", "passes"), [(1, True), (96, False)])
+def test_a_tie_may_be_broken_by_the_rounding_of_earlier_blocks(tmp_path, monkeypatch, tokens, passes):
+    """Such a tie is gone when each block is fed the reference's input."""
+    source = phi.save(tmp_path / "source", "phimoe", rope={}, sliding_window=None, num_hidden_layers=1)
+    folder = convert(source, tmp_path / "out", bits=8).folder
+    right, locate = phimoe.sparsemixer, departure.locate
+
+    def tipped(logits, jitter):
+        experts, weights = right(logits, jitter)
+        if logits.shape[1] == 96:
+            experts[0, -tokens:, 1] = logits[0, -tokens:].argmin(-1)
+        return experts, weights
+
+    def locate_untipped(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(phimoe, "sparsemixer", right)
+            return locate(*arguments)
+
+    monkeypatch.setattr(phimoe, "sparsemixer", tipped)
+    monkeypatch.setattr(departure, "locate", locate_untipped)
+    report = verify(folder)
+    assert report.passed == passes == any(check.name == "router tie" for check in report.checks)
 
 
 def test_gemma_3_ties_its_head_late_and_departs_a_little(tmp_path):

@@ -14,7 +14,7 @@ from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
 from mlx_assay.verify.harness.expected import Expected
 from mlx_assay.verify.harness.pair import Build, ModelPair
 from mlx_assay.verify.harness.streamed import Outputs
-from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, is_recurrent
+from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, gap_apart_from_ties, is_recurrent
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Departure:
     def definition_fault(self) -> Finding | Gap:
         """Where the definition departs. If only a router's tie does, the gap that is left without it."""
         location = locate(self.pair.twin(build=self.build), self.probe, self.expected)
-        if location.is_router_tie:
+        if location.is_router_tie or (location.is_sound_mixture and self._few_tokens_depart()):
             return location.forced
         cause = "MLX's definition departs from PyTorch's here, with the source's own weights and config"
         if known := self.deviations:
@@ -72,6 +72,10 @@ class Departure:
         if bounds := [known.tolerance for known in self.deviations if known.tolerance is not None]:
             return self.gap.excess <= max(bounds)
         return is_recurrent(self.pair.source.config) and self.gap.excess <= RECURRENT_SLACK
+
+    def _few_tokens_depart(self) -> bool:
+        logits = self._outputs(self.pair.folder.config).get("logits")
+        return logits is not None and gap_apart_from_ties(self.probe, logits, self.wanted["logits"]).agrees
 
     def _outputs(self, config: Config) -> Outputs:
         twin = self.pair.twin(config, self.build)

@@ -26,6 +26,8 @@ class Location:
     is_router_tie: bool
     forced: Gap
     """Of the outputs, when every block was fed the reference's input."""
+    is_sound_mixture: bool
+    """Whether it has routers, and each block alone is within rounding. The sum of that can break a tie."""
 
 
 def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
@@ -58,12 +60,13 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
     [outputs] = runner.run([lambda: runner.forward(probe, forcing)])
     forced = gap(probe, outputs, trace)
     worst = max((float(errors.max()) for _, errors in steps), default=0)
+    is_sound_mixture = bool(mixtures) and worst < allowed and forced.agrees
     if worst < allowed and forced.excess < 0.1:
         allowed = worst / 4  # The fault is fainter than the usual allowance for rounding.
     departing = [(path, count) for path, errors in steps if (count := int((errors > allowed).sum()))]
     if not departing:
         heads = [path for path in outside if "norm" not in path and "ln" not in path]
-        return Location(heads[-1] if heads else "lm_head", False, forced)
+        return Location(heads[-1] if heads else "lm_head", False, forced, is_sound_mixture)
     # Where two router logits are within rounding of each other, either side may choose either expert.
     ties = 2 + len(probe.ids) * len(mixtures) // 2000
     is_tie = (
@@ -72,7 +75,7 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
     path = departing[0][0]
     if path in runner.layout.labels and not is_tie:
         path = _inside(runner, probe, expected, path, trace, allowed)
-    return Location(path, is_tie, forced)
+    return Location(path, is_tie, forced, is_sound_mixture)
 
 
 def _maker(layout: Layout, called: list[str], wrong: np.ndarray, block: str) -> str:
