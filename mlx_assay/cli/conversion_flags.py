@@ -112,7 +112,8 @@ def sources_and_options(
         raise InputError("--effort calibrates, and --method rtn does not. Give only one of them.")
     sized = any(options[key] is not None for key in ("bpw", "max_size", "fit", "preset"))
     usual = 4 if quantize and not sized and options["mode"] == "affine" else None
-    return given, [options | {"bits": each} for each in bits or [usual]]
+    widths: list[int | None] = [*bits] or [usual]
+    return given, [options | {"bits": each} for each in widths]
 
 
 def asking_for_context(make: Callable[[str | None], Result], context: str | None) -> Result:

@@ -26,7 +26,8 @@ def sized_to_fit(job: Job, floats: Plan) -> Options:
     if least > room:
         needs = replace(needs, weights=least)
         longest, smallest = needs.longest_on(mac), needs.smallest_mac(tokens)
-        ways = [f"--fit {smallest // GIB}GB"] * bool(smallest) + [f"--context {longest}"] * (longest > 1)
+        ways = [f"--fit {smallest // GIB}GB"] if smallest else []
+        ways += [f"--context {longest}"] if longest > 1 else []
         advice = f"Try {' or '.join(ways)}." if ways else "Run it on several Macs."
         raise InputError(
             f"Even at 2 bits, {tokens:,} tokens of this model do not fit {options.fit}. {advice}"

@@ -225,7 +225,7 @@ def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
 
 def _typed(file: str, values: Config, key: str, kind: type) -> Any:
     value = values.get(key)
-    if value is not None and (type(value) is not kind or (kind is int and value < 0)):
+    if value is not None and (type(value) is not kind or (isinstance(value, int) and value < 0)):
         raise InputError(f"In {file}, {key[:80]} cannot be {value!r:.40}. Mend it or download it again.")
     return value
 

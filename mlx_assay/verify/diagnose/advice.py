@@ -15,6 +15,7 @@ from mlx_assay.log import logger, progress
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.causes import Cause, Sample, find_causes, rounding
+from mlx_assay.verify.harness.streamed import Read
 from mlx_assay.verify.report.schema import GRADES, Advice, LossShare
 from mlx_assay.verify.weights.audit import is_calibrated
 
@@ -58,7 +59,7 @@ class _Adviser:
         self.needs_float32 = not added < min(_GOOD / 2, self.kl / 4)
         self.floor = 0 if self.needs_float32 else added
 
-        read = context.read
+        read: Read = context.read
         # Another tool's calibration may have rescaled the weights, which then do not mix with the source's.
         if not self.recorded and is_calibrated(context.pair, context.parameters, context.matches):
             read = rounding(
