@@ -22,7 +22,7 @@ from mlx_assay.verify.weights.audit import is_calibrated
 _GOOD = GRADES["good"]
 _SEARCH_TOKENS, _TRIAL_TOKENS = 160, 384
 # What `--effort low` leaves of plain rounding's KL. docs/choosing.md has the models that this comes from.
-_LEFT_BY_CALIBRATION = 0.28
+_LEFT_BY_CALIBRATION = 0.27
 # A prediction is rough, so it aims below the grade's edge, and below half of the folder's KL.
 _MARGIN = 0.85
 # A command with one rule more must save this share of the bytes.
@@ -57,6 +57,7 @@ class _Adviser:
         self.recorded = recorded if isinstance(recorded, dict) else {}
         self.is_calibrated = self.recorded.get("method") == "calibrated"
         self.needs_float32 = not added < min(_GOOD / 2, self.kl / 4)
+        self.correction = 1.0
         self.floor = 0 if self.needs_float32 else added
 
         read: Read = context.read
@@ -107,11 +108,8 @@ class _Adviser:
             if mix:
                 effort = self.recorded.get("effort") if self.is_calibrated else "low"
                 options = replace(self._options(mix), method="calibrated", effort=effort)
-                plan = self._plan(options)
-                # What is left once most of the loss is gone was found on few tokens, so it is tried.
-                is_far = not self.is_calibrated and mix.kl < sum(cause.kl for cause in self.causes) / 2
-                kl = (self._tried(plan) if is_far else None) or mix.kl
-                found.append(self._advice(options, plan, left * kl, is_estimate=True))
+                kl = left * self._corrected(mix)
+                found.append(self._advice(options, self._plan(options), kl, is_estimate=True))
         unique = {tuple(each.flags): each for each in found if each.kl < self.kl}
         return sorted(unique.values(), key=lambda each: (each.kl > min(_GOOD, self.kl / 2), each.bytes))
 
@@ -123,6 +121,7 @@ class _Adviser:
             if (kl := self._tried(plan)) is None:
                 return []
             advice = self._advice(options, plan, kl, is_estimate=False)
+            self.correction = kl / mix.kl if mix.kl and math.isfinite(kl) else 1
             if advice.kl <= _MARGIN * self.kl / 2 or mix is mixes[-1]:
                 break
             most = self.floor + _MARGIN * mix.kl * (most - self.floor) / (advice.kl - self.floor)
@@ -135,6 +134,14 @@ class _Adviser:
             return None
         kl = self.trial.kl(rounding(self.context, widths, FLOAT_DTYPES[plan.config["dtype"]]))
         return kl * self._scale(self.trial)
+
+    def _corrected(self, mix: Mix) -> float:
+        """What is left once a large cause is gone was found on few tokens, so the trial corrects it.
+
+        The trial had other widths, and so counts half. One of its own would cost too much time.
+        """
+        known = mix.kl / (sum(cause.kl for cause in self.causes) or 1)
+        return mix.kl * self.correction ** ((1 - min(known, 1)) / 2)
 
     def _mixes(self) -> list[Mix]:
         """Rounding's KL goes with the square of the grid's step. No cause gets fewer bits than it has."""
