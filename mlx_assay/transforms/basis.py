@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
@@ -46,9 +45,9 @@ class Side(NamedTuple):
     axis: Literal[-2, -1]
     reads: bool = False
     start: int = 0
-    runs: PositiveInt = 1
+    runs: int = 1
     """The axis is cut into this many equal runs, and each has its share of the channels from `start` on."""
-    repeats: PositiveInt = 1
+    repeats: int = 1
     """How many neighbouring heads share each matrix of a mix."""
     offset: float = 0.0
     """1 for a norm that multiplies by `1 + weight`."""
@@ -172,10 +171,6 @@ def fits(shape: tuple[int, ...], change: Change, side: Side, *, of_one_expert: b
     return in_runs and (is_shared or (len(shape) > 1 and len(change.values) == shape[0]))
 
 
-class _Listed(BaseModel):
-    changes: list[tuple[Kind, tuple[Side, ...]]]
-
-
 def encode_basis(basis: Basis) -> bytes:
     """A safetensors file, whose tensor `"i"` holds the values of change `i`."""
     listed = {"format": FORMAT, "changes": [(change.kind, change.sides) for change in basis]}
@@ -189,11 +184,15 @@ def basis_id(basis: Basis) -> str:
 
 
 def read_basis(path: Path) -> list[Change]:
+    from pydantic import TypeAdapter
+
     try:
         with safe_open(path, "numpy") as file:
             listed = json.loads(file.metadata()["basis"])
             check_format(listed["format"], FORMAT, path)
-            changes = enumerate(_Listed.model_validate(listed).changes)
+            changes = enumerate(
+                TypeAdapter(list[tuple[Kind, tuple[Side, ...]]]).validate_python(listed["changes"])
+            )
             return [_checked(Change(kind, file.get_tensor(str(at)), sides)) for at, (kind, sides) in changes]
     except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged. Download it again, or convert the model again.") from error
@@ -205,7 +204,9 @@ def basis_of(source: Source) -> list[Change]:
 
 
 def _checked(change: Change) -> Change:
-    kind, values, _ = change
+    kind, values, sides = change
+    if any(min(side.runs, side.repeats) < 1 for side in sides):
+        raise ValueError("A side has no channels")
     is_sound = values.ndim == 2 + (kind == "mix") and math.prod(values.shape) > 0
     if is_sound and kind == "order":
         is_sound = values.dtype == np.int32 and bool((np.sort(values) == np.arange(values.shape[1])).all())
