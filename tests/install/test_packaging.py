@@ -76,7 +76,7 @@ def test_the_kernels_are_built_where_they_can_be():
 
 
 def needed_on_a_mac(requirements):
-    needs = map(Requirement, requirements)
+    needs = [need for need in map(Requirement, requirements) if need.name != PROJECT["name"]]
     return [need for need in needs if not need.marker or need.marker.evaluate({"sys_platform": "darwin"})]
 
 

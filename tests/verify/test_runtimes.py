@@ -235,7 +235,10 @@ def test_what_swifts_loader_would_refuse_or_ignore(change, files, words):
 )
 def test_mlx_vlm_runs_a_vision_folder_with_its_own_processor(tmp_path, family, words):
     """This Qwen's files leave the processor to its defaults, and mlx-vlm's are not those of transformers."""
-    folder = convert(others.save(tmp_path / "source", family), tmp_path / "out", dtype="bfloat16").folder
+    source = others.save(tmp_path / "source", family)
+    folder = convert(source, tmp_path / "out", dtype="bfloat16").folder
+    for file in source.glob("*processor_config.json"):  # As a tool does that only copies them.
+        (folder / file.name).write_bytes(file.read_bytes())
     report = verify(folder)
     assert (report.conversion.passed, report.passed) == (True, not words), report.verdict
     assert (words or "opens the folder") in report.runtimes["mlx-vlm"].detail
