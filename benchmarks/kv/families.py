@@ -20,6 +20,7 @@ import mlx_assay  # noqa: F401  (before mlx.core, for the tuned BLAS)
 import numpy as np
 import transformers
 
+from benchmarks.parity.every_family import text_families
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
@@ -29,8 +30,7 @@ from mlx_assay.quantize.kv.decoding.request import Decoding, Prompt
 from mlx_assay.quantize.kv.decoding.sequences import batching_of
 from mlx_assay.quantize.kv.decoding.single import reply_to
 from mlx_assay.upstream.mlx.compiling import uncompiled
-from mlx_assay.upstream.mlx_lm.definitions import model_types
-from tests.models.every_family import is_text_family, save_family
+from tests.models.every_family import save_family
 
 IDS = np.random.default_rng(0).integers(6, 262, 60).tolist()
 PROMPTS = [Prompt(ids) for ids in (IDS[:44], IDS[:38] + IDS[50:53], IDS[:38] + IDS[54:57], IDS[45:50])]
@@ -56,11 +56,10 @@ def outcome(model_type: str, work: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="Default: all.")
-    shared = [name for name in model_types() if name in transformers.CONFIG_MAPPING and is_text_family(name)]
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     families = defaultdict(list)
-    for model_type in parser.parse_args().families or shared:
+    for model_type in parser.parse_args().families or text_families():
         with tempfile.TemporaryDirectory() as work, contextlib.redirect_stderr(io.StringIO()), uncompiled():
             try:
                 found = outcome(model_type, Path(work))

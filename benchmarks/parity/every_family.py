@@ -137,15 +137,19 @@ def row(model_type: str, outcomes: dict[str, Outcome]) -> str:
     return f"| {model_type} | {usual.verdict} | {error} | {usual.fault or usual.why} | {'; '.join(others)} |"
 
 
+def text_families() -> list[str]:
+    """Those that mlx-lm and transformers both define."""
+    return [name for name in model_types() if name in transformers.CONFIG_MAPPING and is_text_family(name)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="Default: all.")
-    shared = [name for name in model_types() if name in transformers.CONFIG_MAPPING and is_text_family(name)]
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     verdicts = []
     print("| Family | `verify` | Error | Notes | With other settings |\n|---|---|---|---|---|")
-    for model_type in parser.parse_args().families or shared:
+    for model_type in parser.parse_args().families or text_families():
         with tempfile.TemporaryDirectory() as work, contextlib.redirect_stderr(io.StringIO()):
             outcomes = sweep(model_type, Path(work))
         print(row(model_type, outcomes), flush=True)

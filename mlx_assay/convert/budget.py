@@ -17,7 +17,7 @@ from pydantic import BaseModel, FiniteFloat
 from mlx_assay import __version__
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.convert.job import Job, require_text_model
-from mlx_assay.convert.plan import Plan, PlannedTensor, lay_out
+from mlx_assay.convert.plan import Plan, PlannedTensor, file_bytes
 from mlx_assay.disk import cache_folder, write_whole
 from mlx_assay.errors import InputError
 from mlx_assay.log import notice
@@ -174,23 +174,19 @@ def _forms(tensor: PlannedTensor, job: Job) -> list[PlannedTensor]:
     return [replace(tensor, width=width) for width in (*widths, None)]
 
 
-def _file_bytes(plan: Plan) -> int:
-    return sum(shard.nbytes for shard in lay_out(plan))
-
-
 def _excess(plan: Plan, job: Job) -> int:
     """The bytes by which a plan is over the budget."""
     if job.options.bpw is not None:
         return plan.nbytes - math.floor(min(job.options.bpw, 64) * plan.parameters / 8)
     assert job.options.max_bytes is not None
-    return _file_bytes(plan) - job.options.max_bytes
+    return file_bytes(plan) - job.options.max_bytes
 
 
 def _too_small(smallest: Plan, job: Job) -> InputError:
     if job.options.bpw is not None:
         least = f"--bpw {math.ceil(smallest.bits_per_weight * 1000) / 1000:g}"
     else:
-        size = _file_bytes(smallest)
+        size = file_bytes(smallest)
         unit, scale = ("GB", 10**9) if size >= 10**9 else ("MB", 10**6) if size >= 10**6 else ("kB", 10**3)
         least = f"--max-size {math.ceil(size * 100 / scale) / 100:g}{unit}"
     return InputError(f"This model does not fit that budget. The smallest that it fits is {least}.")

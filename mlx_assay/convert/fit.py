@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlx_assay.convert.job import Job
 from mlx_assay.convert.options import Options
-from mlx_assay.convert.plan import Plan, lay_out
+from mlx_assay.convert.plan import Plan, file_bytes
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.runtimes.memory import GIB, footprint, parse_memory, room_on
@@ -19,7 +19,7 @@ def sized_to_fit(job: Job, floats: Plan) -> Options:
         raise InputError("The stock runtime does not give this model's cache a size. Use --max-size.")
     tokens = needs.within(job.planned_context)
     room = room_on(mac) - needs.cache_bytes(tokens)
-    if sum(shard.nbytes for shard in lay_out(floats)) <= room:
+    if file_bytes(floats) <= room:
         return options.unquantized()
     narrowest = (each.width and replace(each.width, bits=AFFINE_BITS[0]) for each in job.plan.tensors)
     least = sum(replace(each, width=w).nbytes for each, w in zip(job.plan.tensors, narrowest, strict=True))

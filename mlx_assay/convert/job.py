@@ -11,7 +11,7 @@ from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.checkpoint.config import context_length
 from mlx_assay.checkpoint.text import json_sha256, read_text
 from mlx_assay.convert.options import WHOLE_CONTEXT, Options
-from mlx_assay.convert.plan import Plan, lay_out
+from mlx_assay.convert.plan import Plan, file_bytes
 from mlx_assay.convert.record import file_sha256
 from mlx_assay.disk import user_path
 from mlx_assay.errors import InputError
@@ -81,7 +81,7 @@ def summarize(job: Job) -> dict[str, Any]:
         "model_type": plan.config["model_type"],
         "task": job.family.task,
         "parameters": plan.parameters,
-        "bytes": sum(shard.nbytes for shard in lay_out(plan)),
+        "bytes": file_bytes(plan),
         "bits_per_weight": plan.bits_per_weight,
         **_memory(job),
         "modules": list(modules.values()),

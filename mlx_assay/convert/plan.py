@@ -91,6 +91,11 @@ class Shard:
         return len(self.header) + sum(tensor.nbytes for tensor in self.tensors)
 
 
+def file_bytes(plan: Plan) -> int:
+    """Of all the weight files, with their headers."""
+    return sum(shard.nbytes for shard in lay_out(plan))
+
+
 def lay_out(plan: Plan) -> list[Shard]:
     groups: list[list[PlannedTensor]] = [[]]
     filled = 0

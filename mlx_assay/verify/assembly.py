@@ -120,36 +120,29 @@ def _runtimes(context: Context, findings: Sequence[Finding], result: Verdict) ->
             and (context.stock_is_faithful or (context.loss and not context.loss.passed))
         ):
             ours = RuntimeVerdict(status="failed", detail="The folder loses more than the limit.")
+    rest = {"mlx-whisper" if task == "speech" else "swift": _by_its_source(pair, result), "mlx-assay": ours}
     if kind.runtime:
-        return {kind.runtime: theirs} | _never_run(pair, result) | {"mlx-assay": ours}
+        return {kind.runtime: theirs} | rest
     unused = f"Not run: {name} runs this folder." if name else "It has no definition of this family."
     verdicts = dict.fromkeys(("mlx-lm", "mlx-vlm"), RuntimeVerdict(status="skipped", detail=unused))
-    return verdicts | ({name: theirs} if name else {}) | _never_run(pair, result) | {"mlx-assay": ours}
+    return verdicts | ({name: theirs} if name else {}) | rest
 
 
-def _never_run(pair: ModelPair, result: Verdict) -> dict[str, RuntimeVerdict]:
+def _by_its_source(pair: ModelPair, result: Verdict) -> RuntimeVerdict:
+    """For the runtime that is never run: mlx-whisper for speech, and else Swift."""
     folder, task = pair.folder, _task(pair)
-    name = "mlx-whisper" if task == "speech" else "swift"
     if result.fault:
-        return {
-            name: RuntimeVerdict(status="failed", detail="Not run. The folder is not the source's model.")
-        }
+        return RuntimeVerdict(status="failed", detail="Not run. The folder is not the source's model.")
     if task == "speech":
         found = list(mlx_whisper.obstacles(folder))
     elif swift.has_family(folder.config, task):
         found = list(swift.obstacles(folder.config, folder.source.files))
         found += swift.embedder_obstacles(folder) if task in ("embedding", "reranking") else []
     else:
-        return {
-            name: RuntimeVerdict(status="skipped", detail="Not run. It has no definition of this family.")
-        }
+        return RuntimeVerdict(status="skipped", detail="Not run. It has no definition of this family.")
     if found:
-        return {
-            name: RuntimeVerdict(status="failed", detail=f"Not run. By its source, it {'; it '.join(found)}.")
-        }
-    return {
-        name: RuntimeVerdict(status="skipped", detail="Not run. It has the family, and its loader's files.")
-    }
+        return RuntimeVerdict(status="failed", detail=f"Not run. By its source, it {'; it '.join(found)}.")
+    return RuntimeVerdict(status="skipped", detail="Not run. It has the family, and its loader's files.")
 
 
 def _stored(finding: Finding) -> StoredFinding:

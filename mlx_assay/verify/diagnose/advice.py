@@ -5,16 +5,15 @@ from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import NO_ADAPTER, Options
-from mlx_assay.convert.plan import Plan, lay_out
+from mlx_assay.convert.plan import Plan, file_bytes
 from mlx_assay.convert.record import RECORD
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger, progress
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.verify.context import Context
-from mlx_assay.verify.diagnose.causes import Cause, Sample, find_causes, rounding
+from mlx_assay.verify.diagnose.causes import Cause, Sample, find_causes, rounding, rounding_by
 from mlx_assay.verify.harness.streamed import Read
 from mlx_assay.verify.report.schema import GRADES, Advice, LossShare
 from mlx_assay.verify.weights.audit import is_calibrated
@@ -129,11 +128,10 @@ class _Adviser:
 
     def _tried(self, plan: Plan) -> float | None:
         """The KL of plain rounding to the plan's widths. None if the plan has other names than the folder."""
-        widths = {tensor.name: tensor.width for tensor in plan.tensors}
-        if not self.context.parameters.keys() & widths.keys() >= set(self.causes[-1].names):
+        planned = {tensor.name for tensor in plan.tensors}
+        if not self.context.parameters.keys() & planned >= set(self.causes[-1].names):
             return None
-        kl = self.trial.kl(rounding(self.context, widths, FLOAT_DTYPES[plan.config["dtype"]]))
-        return kl * self._scale(self.trial)
+        return self.trial.kl(rounding_by(self.context, plan)) * self._scale(self.trial)
 
     def _corrected(self, mix: Mix) -> float:
         """What is left once a large cause is gone was found on few tokens, so the trial corrects it.
@@ -201,7 +199,7 @@ class _Adviser:
         return plan_job(self.context.pair.files, None, options).plan
 
     def _advice(self, options: Options, plan: Plan, kl: float, *, is_estimate: bool) -> Advice:
-        size = sum(shard.nbytes for shard in lay_out(plan))
+        size = file_bytes(plan)
         return Advice(flags=options.as_flags(), kl=kl + self.floor, bytes=size, estimated=is_estimate)
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
+from mlx_assay.convert.plan import Plan
 from mlx_assay.quantize.rtn import quantize
 from mlx_assay.quantize.width import Width
 from mlx_assay.tasks.probes import Probe
@@ -80,6 +82,12 @@ def rounding(context: Context, widths: Mapping[str, Width | None], dtype: np.dty
         return mx.array(result)
 
     return read
+
+
+def rounding_by(context: Context, plan: Plan) -> Read:
+    """The source's weights, as plain rounding would leave them in the plan's folder."""
+    widths = {tensor.name: tensor.width for tensor in plan.tensors}
+    return rounding(context, widths, FLOAT_DTYPES[plan.config["dtype"]])
 
 
 def find_causes(sample: Sample, read: Read, start: float) -> list[Cause]:

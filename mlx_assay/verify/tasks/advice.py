@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from mlx_assay.checkpoint.tensor import FLOAT_DTYPES
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import NO_ADAPTER, Options
-from mlx_assay.convert.plan import lay_out
+from mlx_assay.convert.plan import file_bytes
 from mlx_assay.log import progress
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.verify.diagnose.advice import recorded_options
-from mlx_assay.verify.diagnose.causes import rounding
+from mlx_assay.verify.diagnose.causes import rounding_by
 from mlx_assay.verify.report.schema import Advice
 from mlx_assay.verify.tasks.context import TaskContext
 
@@ -42,9 +41,8 @@ def better_flags(context: TaskContext, loss: float) -> list[Advice]:
 
 def _tried(context: TaskContext, options: Options) -> Advice:
     plan = plan_job(context.pair.files, None, options).plan
-    widths = {tensor.name: tensor.width for tensor in plan.tensors}
-    loss = context.summary(context.trial(rounding(context, widths, FLOAT_DTYPES[plan.config["dtype"]])))
-    size = sum(shard.nbytes for shard in lay_out(plan))
+    loss = context.summary(context.trial(rounding_by(context, plan)))
+    size = file_bytes(plan)
     return Advice(
         flags=options.as_flags(), kl=loss.kl if loss else float("inf"), bytes=size, measure=context.task.loss
     )
