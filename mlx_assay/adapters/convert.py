@@ -9,6 +9,7 @@ from mlx_assay.adapters.mlx_layout import in_mlx_layout, naming
 from mlx_assay.checkpoint import Checkpoint, open_checkpoint
 from mlx_assay.checkpoint.lora import ADAPTER_CONFIG, Adapter, open_adapter
 from mlx_assay.checkpoint.lora.files import MLX_WEIGHTS
+from mlx_assay.checkpoint.lora.merge import without_starts
 from mlx_assay.checkpoint.text import write_json
 from mlx_assay.convert.options import Options
 from mlx_assay.convert.record import read_record
@@ -58,6 +59,14 @@ def _open_base(adapter: Adapter, base: str | None) -> Checkpoint:
 def _write_for_mlx_lm(adapter: Adapter, way: Basis, checkpoint: Checkpoint, folder: Path) -> None:
     base = open_weights(checkpoint, Options(dequantize=True))
     quantized = bool(checkpoint.config.get("quantization") or checkpoint.config.get("quantization_config"))
+    # A folder in another basis, or a repaired one, no longer has the weights that training started from.
+    if not (way or moves_in(checkpoint.config)):
+        adapter = without_starts(adapter, base.checkpoint)
+    elif adapter.start:
+        raise InputError(
+            f"init_lora_weights={adapter.start} takes a part out of the original's weights, which this "
+            "folder has changed. Convert the adapter with the original as --base, and use that."
+        )
     adapter = rebased_adapter(moved_adapter(adapter, moves_in(base.config)), way)
     config, weights = in_mlx_layout(
         adapter, base.model, base.family.role, lambda name: base.weights[name].read(), quantized=quantized

@@ -70,15 +70,9 @@ def in_mlx_layout(
     quantized: bool,
 ) -> MlxAdapter:
     """mlx-lm has one rank and one scale, so smaller ranks are padded with zeros and scales are folded in."""
+    _require_low_rank(adapter)
     shapes = _weight_shapes(model)
     places = Places(shapes)
-    if adapter.token_rows:
-        raise InputError(f"The adapter has trainable tokens, which an mlx-lm adapter cannot. {MERGE_INSTEAD}")
-    if adapter.replacements:
-        name = next(iter(adapter.replacements))
-        raise InputError(
-            f"The adapter replaces {name} whole, which an mlx-lm adapter cannot. {MERGE_INSTEAD}"
-        )
     for name, copy in adapter.base_copies.items():
         place = places.get(name)
         tolerance = _QUANTIZED_TOLERANCE if quantized else _FLOAT_TOLERANCE
@@ -102,6 +96,29 @@ def in_mlx_layout(
     modules = [name.removesuffix(".weight") for name in patches]
     kind = "dora" if any(update.magnitude for update in updates) else "lora"
     return MlxAdapter(mlx_config(model, role, modules, rank, scale) | {"fine_tune_type": kind}, weights)
+
+
+def _require_low_rank(adapter: Adapter) -> None:
+    if adapter.start:
+        raise InputError(
+            f"init_lora_weights={adapter.start} takes a part out of the base weights, which is slow to find. "
+            "Make it plain LoRA once, with `mlx-assay adapter convert` and its float model, and use that."
+        )
+    beyond = [
+        *("has trainable tokens" for _ in adapter.token_rows),
+        *(f"replaces {name} whole" for name in adapter.replacements),
+        *(
+            f"{'adds to' if edit.operation is np.add else 'scales'} {name}"
+            for name, edit in adapter.edits.items()
+        ),
+        *(
+            f"has DoRA on the columns of {name}"
+            for name, update in adapter.updates.items()
+            if update.by_columns
+        ),
+    ]
+    if beyond:
+        raise InputError(f"The adapter {beyond[0]}, which an mlx-lm adapter cannot. {MERGE_INSTEAD}")
 
 
 def mlx_config(

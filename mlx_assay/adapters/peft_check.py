@@ -66,9 +66,10 @@ def _error_against_peft(base: Checkpoint, adapter: Adapter, *, trust_remote_code
     base = unrepaired(base)
     adapter = fitted_adapter(adapter, base)
     ids = torch.tensor([load_tokenizer(merged.folder(), trust_remote_code=trust_remote_code).encode(_PROBE)])
-    # Whole tensors are put in place first, since each block is read from the checkpoint as it runs.
+    # Whole tensors are put in place first, since each block is read from the checkpoint as it runs. So is
+    # PiSSA's change of the base, whose float32 noise in PEFT adds up over a model. `verify` compares that.
     unmerged = open_reference(
-        with_adapter(base, replace(adapter, updates={}, token_rows={}), _FLOAT32),
+        with_adapter(base, adapter.untrained(), _FLOAT32),
         trust_remote_code=trust_remote_code,
     )
     with tempfile.TemporaryDirectory(prefix="mlx-assay-adapter-") as scratch:

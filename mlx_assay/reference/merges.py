@@ -5,7 +5,6 @@ import tempfile
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -27,8 +26,11 @@ from mlx_assay.models.repairs import repaired
 from mlx_assay.reference.model import Reference, open_reference
 from mlx_assay.reference.second_opinion import Opinion, first_line, unexplained_error
 from mlx_assay.transforms.transform import moved
+from mlx_assay.upstream.peft import take_out_start
 
 _CPU = torch.device("cpu")
+# PEFT decomposes in float32, and close singular values magnify its rounding. Of a weight's largest value.
+_DECOMPOSITION_NOISE = 1e-3
 
 
 def merge_opinions(
@@ -44,6 +46,9 @@ def link_for_peft(adapter: Adapter, folder: Path) -> None:
     """Put a PEFT adapter's files where PEFT can safely load them."""
     # Given a `megatron_config`, PEFT imports whichever module the config names.
     config = read_json(adapter.source.path(ADAPTER_CONFIG)) | {"megatron_config": None}
+    # The base weights are not there yet for an initialization to change.
+    if adapter.start:
+        config["init_lora_weights"] = True
     if has_older_experts(config):
         raise InputError("An earlier PEFT saved it, and stored the experts in another way.")
     write_json(folder / ADAPTER_CONFIG, config)
@@ -67,7 +72,7 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
     from peft.utils import ModulesToSaveWrapper
 
     # The model must have the shapes that it had in training, with any added tokens.
-    resized = with_adapter(base, replace(adapter, updates={}, token_rows={}), np.dtype("float32"))
+    resized = with_adapter(base, adapter.whole_tensors(), np.dtype("float32"))
     theirs, ours = (
         open_reference(checkpoint, trust_remote_code=trusted, device=_CPU) for checkpoint in (resized, merged)
     )
@@ -76,31 +81,40 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
         try:
             link_for_peft(adapter, Path(scratch))
             load_peft(theirs, scratch)
-        except (InputError, ValueError, TypeError, RuntimeError) as error:
+        except (InputError, ValueError, TypeError, RuntimeError) as failure:
             logger.debug("The traceback:", exc_info=True)
-            yield Opinion("the adapter", "", shared=f"PEFT cannot load it ({first_line(error)}).")
+            yield Opinion("the adapter", "", shared=f"PEFT cannot load it ({first_line(failure)}).")
             return
     # Whole tensors that PEFT read from the adapter. Loading their block would overwrite them.
-    whole = {name: now for name, was in before.items() if (now := theirs.parameter(name)) is not was}
+    whole = {name: now.data for name, was in before.items() if (now := theirs.parameter(name)) is not was}
     layers = []
     for path, module in theirs.model.named_modules():
         if isinstance(module, ModulesToSaveWrapper):
-            whole |= dict(module.modules_to_save["default"].named_parameters(path))
+            whole |= module.modules_to_save["default"].state_dict(prefix=f"{path}.")
         elif isinstance(module, BaseTunerLayer):
             layers.append((re.sub(r"\.(base_layer|token_adapter)", "", path) + ".", module))
 
     for names, other_names in zip(theirs.each_part(), ours.each_part(), strict=True):
         assert names == other_names, "a merge changes no name"
+        present = [(prefix, layer) for prefix, layer in layers if any(n.startswith(prefix) for n in names)]
+        started = set()
+        for prefix, layer in present:
+            # A merge writes in place. PEFT's forward leaves a tied embedding and head to their own updates.
+            for name in (name for name in names if name.startswith(prefix)):
+                theirs.parameter(name).data = theirs.parameter(name).data.clone()
+            if adapter.start and layer.lora_A:
+                with torch.no_grad():
+                    take_out_start(layer, adapter.start)
+                started.add(f"{prefix}weight")
         for name in whole.keys() & set(names):
-            theirs.parameter(name).data = whole[name].data
-        for prefix, layer in layers:
-            if any(name.startswith(prefix) for name in names):
-                # A safe merge makes a new tensor, and so leaves a tied head alone, as PEFT's forward does.
-                with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                    layer.merge(safe_merge=True)
+            theirs.parameter(name).data = whole[name]
+        for _, layer in present:
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                layer.merge(safe_merge=True)
         for name in names:
             found = LazyTensor.of(ours.parameter(name).detach().float().numpy())
-            yield Opinion(name, "PEFT", unexplained_error(found, theirs.parameter(name).float()))
+            error = unexplained_error(found, theirs.parameter(name).float())
+            yield Opinion(name, "PEFT", 0.0 if name in started and error <= _DECOMPOSITION_NOISE else error)
 
 
 def _mapped(checkpoint: Checkpoint, *, repairs: bool) -> tuple[nn.Module, dict[str, MappedTensor]]:

@@ -1,7 +1,7 @@
 """Take a LoRA adapter through the moves of its model's tensors, and through its changes of basis."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -38,18 +38,29 @@ Updates = dict[str, Update]
 def moved_adapter(adapter: Adapter, moves: Sequence[Move]) -> Adapter:
     """The same change, for the moved tensors. An adapter that is for them already stays as it is."""
     updates = {f"{module}.weight": update for module, update in adapter.updates.items()}
-    replacements, copies = adapter.replacements, adapter.base_copies
+    replacements, copies, edits = adapter.replacements, adapter.base_copies, adapter.edits
     for move in moves:
         if isinstance(move, Rename):
             updates = {move.name(name): update for name, update in updates.items()}
             replacements = {move.name(name): tensor for name, tensor in replacements.items()}
             copies = {move.name(name): tensor for name, tensor in copies.items()}
+            edits = {move.name(name): edit for name, edit in edits.items()}
         elif isinstance(move, Join):
+            _require_movable(move.parts, updates, edits)
             _join(updates, move)
         elif isinstance(move, Separate):
+            _require_movable([move.whole], updates, edits)
             _separate(updates, move)
     updates = {name.removesuffix(".weight"): update for name, update in updates.items()}
-    return replace(adapter, updates=updates, replacements=replacements, base_copies=copies)
+    return replace(adapter, updates=updates, replacements=replacements, base_copies=copies, edits=edits)
+
+
+def _require_movable(modules: Sequence[str], updates: Updates, edits: Iterable[str]) -> None:
+    bound = [*edits, *(name for name, update in updates.items() if update.start)]
+    if found := next((module for module in modules if any(tensors_of(module, bound))), None):
+        raise InputError(
+            f"This folder fuses or splits {found}, which only plain LoRA and DoRA can follow. {_MERGE_FIRST}"
+        )
 
 
 def way_into(adapter: Adapter, basis: Basis, *, back: bool = False) -> Basis:
@@ -87,6 +98,11 @@ def rebased_adapter(adapter: Adapter, way: Basis) -> Adapter:
     """The same change, for weights that have gone this way. The adapter must have the folder's modules."""
     if not way:
         return adapter
+    if adapter.edits or adapter.start:
+        raise InputError(
+            "IA3, lora_bias, PiSSA and OLoRA cannot be mapped into another basis, and this model is in one. "
+            f"{_MERGE_FIRST}"
+        )
     steps = {common_name(name): own for name, own in steps_by_tensor(way).items()}
     # A tied head goes where its embedding does.
     for name in (name for name in list(steps) if is_token_embedding(name.removesuffix(".weight"))):

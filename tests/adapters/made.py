@@ -20,13 +20,17 @@ def _torch_model(base):
 
 @torch.no_grad()
 def save_peft(folder, base, *, vocabulary=None, seed=1, **settings):
-    """Returns the logits of the model that was saved."""
+    """LoRA, or IA3 if `feedforward_modules` is given. Returns the logits of the model that was saved."""
     torch.manual_seed(seed)
     model = _torch_model(base)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
-    settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"]} | settings
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+    if "feedforward_modules" in settings:
+        config = peft.IA3Config(task_type="CAUSAL_LM", **settings)
+    else:
+        settings = {"r": 4, "lora_alpha": 12, "target_modules": ["q_proj", "v_proj"]} | settings
+        config = peft.LoraConfig(task_type="CAUSAL_LM", **settings)
+    model = peft.get_peft_model(model, config)
     for weight in model.parameters():
         if weight.requires_grad:
             weight.add_(0.03 * torch.randn(weight.shape))

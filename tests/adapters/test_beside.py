@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 from tests import tiny
 from tests.adapters import made
@@ -53,6 +54,16 @@ def test_without_the_base_it_asks_and_each_answer_works(tmp_path, merged):
     assert tiny.run(*shlex.split(as_they_are if merged else added), "-o", tmp_path / "out").exit_code == 0
     assert error_of(tmp_path / "out", expected) < 1e-4
     assert tiny.run("run", tmp_path / "out", "-o", tmp_path / "again").exit_code == 0
+
+
+def test_weights_cannot_tell_by_themselves_whether_they_hold_ia3(tmp_path):
+    _, tuned, _ = saved_together(tmp_path, merged=True, target_modules=["v_proj"], feedforward_modules=[])
+    # Gains below 1 point away from the weights, as if those lacked them.
+    gains = load_file(tuned / "adapter_model.safetensors")
+    save_file({name: 0.5 * gain for name, gain in gains.items()}, tuned / "adapter_model.safetensors")
+    tiny.edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(tuned))
+    result = tiny.run("convert", tuned, "-o", tmp_path / "out", "--no-verify")
+    assert result.exit_code == 2 and "--adapter none" in result.stderr
 
 
 @pytest.mark.parametrize("named", ["another model", "the folder itself"])

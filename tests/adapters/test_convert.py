@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from mlx_assay.adapters.mlx_layout import apply_adapter
 from mlx_assay.convert import convert
+from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from tests import tiny
 from tests.adapters import made
@@ -48,6 +49,29 @@ def test_a_peft_adapter_goes_to_mlx_lm_and_back(tmp_path, model_type, sizes, set
     assert np.abs(applied_logits(tmp_path / "peft", folder) - expected).max() < 1e-4
     assert tiny.run("adapter", "convert", tmp_path / "there", "-o", tmp_path / "back").exit_code == 0
     assert np.abs(made.peft_logits(tmp_path / "back", base) - expected).max() < 1e-4
+
+
+def test_pissa_becomes_plain_lora_given_the_float_weights(source, floats, quantized, tmp_path):
+    expected = made.save_peft(tmp_path / "peft", source, init_lora_weights="pissa")
+    assert tiny.run("adapter", "convert", tmp_path / "peft", "-o", tmp_path / "there").exit_code == 0
+    assert np.abs(made.mlx_lm_logits(tmp_path / "there", floats) - expected).max() < 1e-4
+    rounded = tiny.run("adapter", "convert", tmp_path / "peft", "--base", quantized, "-o", tmp_path / "no")
+    assert rounded.exit_code == 2 and "Give the float model" in rounded.stderr
+    with pytest.raises(InputError, match="adapter convert"):
+        applied_logits(tmp_path / "peft", floats)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["v_proj"], "feedforward_modules": []},
+        {"target_modules": ["embed_tokens"], "use_dora": True},
+    ],
+)
+def test_what_only_a_merge_can_hold_is_not_applied_in_part(source, floats, tmp_path, settings):
+    made.save_peft(tmp_path, source, **settings)
+    with pytest.raises(InputError, match="adapter merge"):
+        applied_logits(tmp_path, floats)
 
 
 def test_an_update_of_fused_experts_goes_to_mlx_lm(tmp_path):

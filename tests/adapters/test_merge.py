@@ -31,6 +31,8 @@ def merge(model, tmp_path, *flags):
         {"use_rslora": True, "rank_pattern": {"v_proj": 2}},
         {"use_dora": True, "modules_to_save": ["lm_head"]},
         {"vocabulary": 384, "target_modules": ["embed_tokens", "lm_head"]},
+        {"init_lora_weights": "pissa", "use_dora": True, "target_modules": ["embed_tokens", "v_proj"]},
+        {"target_modules": ["k_proj", "down_proj"], "feedforward_modules": ["down_proj"]},
     ],
 )
 def test_a_merged_folder_gives_pefts_logits_in_stock_mlx_lm(source, tmp_path, settings):

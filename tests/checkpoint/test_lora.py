@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mlx_assay.checkpoint import open_checkpoint
-from mlx_assay.checkpoint.lora import with_adapter
+from mlx_assay.checkpoint.lora import starts, with_adapter
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
@@ -26,6 +26,7 @@ BASES = {
     "granitemoe": ("granitemoe", {"num_local_experts": 4}),
 }
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+ENDS = ["embed_tokens", "down_proj", "lm_head"]
 PEFT_CASES = {
     "plain": ("llama", {}),
     "rslora": ("llama", {"use_rslora": True, "target_modules": "all-linear"}),
@@ -47,6 +48,19 @@ PEFT_CASES = {
     "experts": ("mixtral", {"target_parameters": EXPERTS}),
     "all of a mixture": ("mixtral", {"target_modules": "all-linear"}),
     "stacked experts": ("granitemoe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
+    "lora bias": ("qwen2", {"lora_bias": True, "bias": "lora_only"}),
+    "embedding dora": ("tied", {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}),
+    "ia3": (
+        "qwen2",
+        {"target_modules": ["v_proj", "o_proj", "down_proj"], "feedforward_modules": ["down_proj"]},
+    ),
+    "conv1d ia3": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "feedforward_modules": ["c_proj"]}),
+    "tied ia3": ("tied", {"target_modules": ["lm_head"], "feedforward_modules": []}),
+    "pissa": ("llama", {"init_lora_weights": "pissa", "target_modules": "all-linear"}),
+    "pissa dora": ("llama", {"init_lora_weights": "pissa", "use_dora": True, "target_modules": ENDS}),
+    "tied pissa": ("tied", {"init_lora_weights": "pissa", "target_modules": ["lm_head"]}),
+    "olora": ("llama", {"init_lora_weights": "olora", "use_rslora": True, "target_modules": "all-linear"}),
+    "conv1d olora": ("gpt2", {"init_lora_weights": "olora", "target_modules": ["c_attn", "c_proj"]}),
 }
 
 
@@ -111,7 +125,7 @@ def test_merged_tensors_give_mlx_lms_logits(bases, tmp_path, base, settings):
     assert np.abs(tiny.stock_logits(saved(merged, tmp_path / "merged-mlx")) - expected).max() < 1e-4
 
 
-@pytest.mark.parametrize("case", ["dora", "conv1d dora", "stacked experts"])
+@pytest.mark.parametrize("case", ["dora", "conv1d dora", "stacked experts", "embedding dora", "conv1d ia3"])
 def test_any_run_of_elements_equals_the_same_run_of_the_whole(bases, tmp_path, case):
     base, settings = PEFT_CASES[case]
     made.save_peft(tmp_path / "adapter", bases[base], **settings)
@@ -144,8 +158,14 @@ def test_a_tokenizer_saved_with_the_adapter_wins(bases, adapter):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"peft_type": "IA3"}, "only LoRA"),
-        ({"init_lora_weights": "pissa"}, "changed base weights"),
+        ({"peft_type": "LOHA"}, "only LoRA and IA3"),
+        ({"peft_type": "PREFIX_TUNING"}, "No weights can hold"),
+        ({"peft_type": "IA3"}, "do not fit"),
+        ({"lora_bias": True}, "do not fit"),
+        ({"init_lora_weights": "pissa_niter_4"}, "randomized SVD"),
+        ({"init_lora_weights": "corda"}, "data that the adapter does not hold"),
+        ({"init_lora_weights": "loftq"}, "quantizing"),
+        ({"init_lora_weights": ["new"]}, "is unknown"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"r": 5}, "do not fit"),
@@ -160,6 +180,31 @@ def test_a_config_that_we_cannot_follow_is_refused(bases, adapter, changes, mess
     tiny.edit_json(adapter / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         with_adapter(open_checkpoint(bases["llama"]), adapter)
+
+
+@pytest.mark.parametrize(
+    ("base", "settings", "message"),
+    [
+        ("llama", {"lora_bias": True}, "has none there"),
+        ("tied", {"init_lora_weights": "pissa", "target_modules": ["lm_head"]}, "tied head"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:`lora_bias")
+def test_an_adapter_that_this_model_cannot_hold_is_refused(bases, tmp_path, base, settings, message):
+    made.save_peft(tmp_path, bases[base], **settings)
+    tensors = load_file(weights := tmp_path / "adapter_model.safetensors")
+    save_file({name: tensor for name, tensor in tensors.items() if "base_layer" not in name}, weights)
+    with pytest.raises(InputError, match=message):
+        with_adapter(open_checkpoint(bases[base]), tmp_path)
+
+
+def test_peft_catches_a_wrong_decomposition(bases, tmp_path, monkeypatch):
+    made.save_peft(tmp_path, bases["llama"], init_lora_weights="pissa")
+    right = starts._decomposed
+    monkeypatch.setattr(starts, "_decomposed", lambda weight, _, rank: right(weight, "olora", rank))
+    merged = with_adapter(open_checkpoint(bases["llama"]), tmp_path)
+    with pytest.raises(AssertionError, match="q_proj"):
+        assert_makers_agree(merged)
 
 
 def test_no_tensor_is_dropped(bases, adapter):

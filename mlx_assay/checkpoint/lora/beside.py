@@ -26,7 +26,11 @@ def holds_adapter(model: Checkpoint, base: Checkpoint, adapter: Adapter) -> bool
         return None
     found, plain, merged, plain_rounded, merged_rounded = np.concatenate(samples, axis=1)
     if base.source.id == model.source.id:
-        return False if _lacks(found, merged - plain) else None
+        # An update that is made from the weights lies along them, merged or not.
+        is_independent = not adapter.start and all(
+            edit.operation is np.add for edit in adapter.edits.values()
+        )
+        return False if is_independent and _lacks(found, merged - plain) else None
     to_plain, to_merged = np.linalg.norm(found - plain_rounded), np.linalg.norm(found - merged_rounded)
     if 2 * to_plain <= to_merged:
         return False

@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from mlx_assay.checkpoint.formats.pickled import read_pickled
 from mlx_assay.checkpoint.formats.safetensors import read_header
 from mlx_assay.checkpoint.locate import model_inside, open_source
+from mlx_assay.checkpoint.lora.methods import Start, is_ia3, require_followable, start_of
 from mlx_assay.checkpoint.source import Source
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, read_json
@@ -24,16 +26,10 @@ PICKLED_PEFT_WEIGHTS = "adapter_model.bin"
 MLX_WEIGHTS = "adapters.safetensors"
 PEFT_PREFIX = "base_model.model."
 
-# Under each of these PEFT computes something other than `W + scale · B A`.
-_OTHER_ARITHMETIC = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
-    *("use_bdlora", "use_qalora"),
-)
-# The others (PiSSA, OLoRA, LoftQ and the like) change the base weights, and are trained on the result.
-_PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _PEFT_PART = re.compile(
-    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?"
+    r"(.+)\.lora_(A|B|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight)?"
 )
+_IA3_PART = re.compile(r"(.+)\.ia3_(l)(?:\.default)?")
 _TOKEN_ROWS = re.compile(r"(.+)\.token_adapter\.trainable_tokens_delta")
 _TOKEN_COPY = re.compile(r"\.trainable_tokens_(original|delta\.)")
 _MLX_PART = re.compile(r"(.+)\.(lora_a|lora_b|m)")
@@ -50,6 +46,10 @@ class Update:
     scale: float
     magnitude: LazyTensor | None = None
     """`[rows]`: the norm of each merged row, for DoRA (Liu et al., 2024, arXiv:2402.09353)."""
+    by_columns: bool = False
+    """The magnitude is `[columns]` instead, as PEFT has it for an embedding."""
+    start: Start | None = None
+    """The weight first loses the part that training started from."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -63,6 +63,13 @@ class Update:
         pairs = ((self.left, other.left), (self.right, other.right))
         same = all(np.array_equal(ours.read(), theirs.read()) for ours, theirs in pairs)
         return same and self.scale == other.scale and not (self.magnitude or other.magnitude)
+
+
+class Edit(NamedTuple):
+    """A tensor becomes `tensor · values`, or `tensor + values`. An axis of length 1 is broadcast."""
+
+    operation: np.ufunc
+    values: LazyTensor
 
 
 class TokenRows(NamedTuple):
@@ -87,6 +94,25 @@ class Adapter:
     token_rows: dict[str, TokenRows] = field(default_factory=dict)
     """By module."""
     base_revision: str | None = None
+    edits: dict[str, Edit] = field(default_factory=dict)
+    """By tensor: `lora_bias`, and IA3's gains (Liu et al., 2022, arXiv:2205.05638)."""
+
+    @property
+    def start(self) -> Start | None:
+        return next((update.start for update in self.updates.values() if update.start), None)
+
+    def whole_tensors(self) -> "Adapter":
+        """Only the tensors that it puts in place of the model's."""
+        return replace(self, updates={}, token_rows={}, edits={})
+
+    def untrained(self) -> "Adapter":
+        """What makes the base into the model that PEFT puts the adapter's layers on."""
+        starts = {
+            module: replace(update, left=_view(update.left, np.zeros_like), magnitude=None)
+            for module, update in self.updates.items()
+            if update.start
+        }
+        return replace(self.whole_tensors(), updates=starts)
 
 
 def open_adapter(adapter: str | Path) -> Adapter:
@@ -116,31 +142,16 @@ def read_adapter(source: Source) -> Adapter:
 
 
 def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -> Adapter:
-    _require_plain_lora(config)
+    require_followable(config)
     tensors = {without_wrappers(name): tensor for name, tensor in tensors.items()}
     # After adding tokens, PEFT also saves the module that one in `modules_to_save` replaced. It never runs.
     tensors = {name: tensor for name, tensor in tensors.items() if ".original_module." not in name}
     # With them it saves the trained rows a second time, under the adapter's name.
     tensors = {name: tensor for name, tensor in tensors.items() if not _TOKEN_COPY.search(name)}
-    modules, others = _by_module(tensors, _PEFT_PART)
-    updates: dict[str, Update] = {}
-    for module, parts in modules.items():
-        magnitude = parts.pop("magnitude_vector", None)
-        if bool(config.get("use_dora")) != bool(magnitude):
-            raise _damaged(module)
-        if any(part.startswith("embedding") for part in parts):
-            if magnitude:
-                raise InputError(
-                    f"DoRA on the embedding {module} is not supported. Merge it in PEFT, and convert that."
-                )
-            left, right = map(_transposed, _pair(module, parts, "embedding_A", "embedding_B"))
-        else:
-            left, right = _pair(module, parts, "B", "A")
-        if config.get("target_parameters") and re.search(r"\.experts(\.base_layer)*$", module):
-            updates.update(_fused_experts(config, module, left, right))
-            continue
-        rank, scale = _rank_and_scale(config, module)
-        updates[module] = _checked(module, Update(left, right, scale, magnitude), rank)
+    modules, others = _by_module(tensors, _IA3_PART if is_ia3(config) else _PEFT_PART)
+    if is_ia3(config) and (stray := next(filter(None, map(_PEFT_PART.fullmatch, others)), None)):
+        raise _damaged(stray[1])
+    updates, edits = ({}, dict(_gains(modules))) if is_ia3(config) else _low_rank(config, modules)
     copies = {name: others.pop(name) for name in list(others) if name.endswith(".base_layer.weight")}
     base = _text(config.get("base_model_name_or_path"))
     rows = {
@@ -149,7 +160,49 @@ def _from_peft(source: Source, config: Config, tensors: dict[str, LazyTensor]) -
         if match
     }
     revision = _text(config.get("revision"))
-    return Adapter(source, "peft", base, updates, _unwrapped(others), _unwrapped(copies), rows, revision)
+    replacements = _unwrapped(others)
+    return Adapter(source, "peft", base, updates, replacements, _unwrapped(copies), rows, revision, edits)
+
+
+def _low_rank(
+    config: Config, modules: dict[str, dict[str, LazyTensor]]
+) -> tuple[dict[str, Update], dict[str, Edit]]:
+    updates: dict[str, Update] = {}
+    edits, start = {}, start_of(config)
+    for module, parts in modules.items():
+        magnitude, bias = parts.pop("magnitude_vector", None), parts.pop("B.bias", None)
+        if bool(config.get("use_dora")) != bool(magnitude) or bool(config.get("lora_bias")) != bool(bias):
+            raise _damaged(module)
+        if embeds := any(part.startswith("embedding") for part in parts):
+            left, right = map(_transposed, _pair(module, parts, "embedding_A", "embedding_B"))
+        else:
+            left, right = _pair(module, parts, "B", "A")
+        if config.get("target_parameters") and re.search(r"\.experts(\.base_layer)*$", module):
+            # PEFT has neither for them.
+            if start or bias:
+                raise _damaged(module)
+            updates.update(_fused_experts(config, module, left, right))
+            continue
+        rank, scale = _rank_and_scale(config, module)
+        # An embedding starts from zero, whatever the config says.
+        update = Update(left, right, scale, magnitude, embeds and bool(magnitude), None if embeds else start)
+        updates[module] = _checked(module, update, rank)
+        if bias:
+            if bias.shape != update.shape[:1]:
+                raise _damaged(module)
+            edits[f"{module}.bias"] = Edit(np.add, _view(bias, partial(np.multiply, scale)))
+    return updates, edits
+
+
+def _gains(modules: dict[str, dict[str, LazyTensor]]) -> Iterator[tuple[str, Edit]]:
+    """IA3 scales a layer's inputs by `[1, inputs]`, or its outputs, bias included, by `[outputs, 1]`."""
+    for module, parts in modules.items():
+        [gains] = _pair(module, parts, "l")
+        if 1 not in gains.shape:
+            raise _damaged(module)
+        yield f"{module}.weight", Edit(np.multiply, gains)
+        if gains.shape[1] == 1:
+            yield f"{module}.bias", Edit(np.multiply, _view(gains, np.ravel))
 
 
 def _token_rows(config: Config, module: str, values: LazyTensor) -> TokenRows:
@@ -164,25 +217,6 @@ def _token_rows(config: Config, module: str, values: LazyTensor) -> TokenRows:
     if not (tokens and is_listed and values.shape[:-1] == (len(tokens),)):
         raise _damaged(module)
     return TokenRows(tokens, values)
-
-
-def _require_plain_lora(config: Config) -> None:
-    way_out = "Merge it in PEFT, and convert the result."
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise InputError(f"This adapter is {config['peft_type']}, and only LoRA is supported. {way_out}")
-    if config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
-        raise InputError(
-            f"This adapter makes its model a classifier or a reward model (task_type {config['task_type']}), "
-            "which predicts no text. If it is a reranker, merge it in PEFT and convert the result."
-        )
-    for key in _OTHER_ARITHMETIC:
-        if config.get(key):
-            raise InputError(f"The adapter uses {key}, which is not supported. {way_out}")
-    if (init := config.get("init_lora_weights")) not in _PLAIN_INITS:
-        raise InputError(
-            f"init_lora_weights={init} trains on changed base weights. "
-            "Save it as plain LoRA, with PEFT's path_initial_model_for_weight_conversion."
-        )
 
 
 def _rank_and_scale(config: Config, module: str) -> tuple[int, float]:
@@ -293,7 +327,9 @@ def _pair(module: str, parts: dict[str, LazyTensor], *names: str, axes: int = 2)
 
 def _checked(module: str, update: Update, rank: int | None = None) -> Update:
     ranks = {update.left.shape[1], update.rank, rank or update.rank}
-    if len(ranks) > 1 or (update.magnitude and update.magnitude.shape != update.shape[:1]):
+    if len(ranks) > 1 or (update.start and update.rank > min(update.shape)):
+        raise _damaged(module)
+    if update.magnitude and update.magnitude.shape != (update.shape[update.by_columns],):
         raise _damaged(module)
     return update
 

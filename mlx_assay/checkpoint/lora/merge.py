@@ -4,15 +4,18 @@ import math
 import re
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from mlx_assay.checkpoint.companions import is_vocabulary
 from mlx_assay.checkpoint.config import with_setting
-from mlx_assay.checkpoint.lora.files import Adapter, TokenRows, Update, is_token_embedding, open_adapter
+from mlx_assay.checkpoint.lora.files import Adapter, Edit, TokenRows, Update, is_token_embedding, open_adapter
 from mlx_assay.checkpoint.lora.places import HEAD, Place, Places, common_name
+from mlx_assay.checkpoint.lora.starts import as_plain
 from mlx_assay.checkpoint.reader import Checkpoint
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import json_sha256
@@ -25,6 +28,10 @@ _TOKENIZER_FILE = re.compile(
 )
 # Rows are merged in float64, so that the result does not depend on how a reader cuts a tensor.
 _BLOCK_ELEMENTS = 1 << 19
+
+Patches = dict[Place, Update | Edit]
+Rows = Callable[[int, int], np.ndarray]
+"""Gives a place's merged rows from one to before another, in float64."""
 
 
 def with_adapter(
@@ -48,10 +55,12 @@ def with_adapter(
         _replace_rows(tensors, module, rows, dtype)
 
     places = Places({name: tensor.shape for name, tensor in tensors.items()})
-    patches: dict[str, dict[Place, Update]] = defaultdict(dict)
-    for module, update in adapter.updates.items():
-        place = places.require(f"{module}.weight", update.shape[:: -1 if _flips(checkpoint, module) else 1])
+    patches: dict[str, Patches] = defaultdict(dict)
+    for module, update in without_starts(adapter, checkpoint).updates.items():
+        place = _place_of(update, module, places, checkpoint)
         patches[place.tensor][place] = update
+    for place, edit in _placed_edits(adapter, places, checkpoint):
+        patches[place.tensor][place] = edit
     if tied and _stays_tied(tensors, patches, tied):
         del tensors[HEAD]
         patches.pop(HEAD, None)
@@ -69,6 +78,61 @@ def with_adapter(
     )
     source = AdaptedSource(checkpoint, adapter, changed)
     return replace(checkpoint, source=source, config=config, tensors=tensors)
+
+
+def without_starts(adapter: Adapter, base: Checkpoint) -> Adapter:
+    """A PiSSA or OLoRA adapter as plain LoRA for this base. Any other adapter stays as it is."""
+    if not (start := adapter.start):
+        return adapter
+    # Of quantized weights, PEFT decodes only those of bitsandbytes, and only for OLoRA.
+    if base.decoded_from and (start, base.decoded_from) != ("olora", "bitsandbytes"):
+        raise InputError(
+            f"init_lora_weights={start} takes a part out of the exact base weights, and this model's are "
+            "quantized. Give the float model that the adapter was trained on."
+        )
+    # A saved copy of a weight has lost its part already, and PEFT loads it over its own result.
+    copied = {common_name(name) for name in adapter.base_copies}
+    if _tied_embedding(base) and HEAD in {common_name(f"{name}.weight") for name in adapter.updates} - copied:
+        raise InputError(
+            f"init_lora_weights={start} on a tied head changes the embedding too, and the adapter lacks the "
+            "result. Save it with save_embedding_layers=True."
+        )
+    places, updates = Places({name: tensor.shape for name, tensor in base.tensors.items()}), {}
+    for module, update in adapter.updates.items():
+        if update.start and common_name(f"{module}.weight") not in copied:
+            place = _place_of(update, module, places, base)
+            updates[module] = as_plain(
+                update, _run(base.tensors[place.tensor], place), flipped=_flips(base, module)
+            )
+        else:
+            updates[module] = replace(update, start=None)
+    return replace(adapter, updates=updates)
+
+
+def _run(whole: LazyTensor, place: Place) -> LazyTensor:
+    return LazyTensor(
+        place.shape, whole.dtype, lambda a, b: whole.read_flat(place.start + a, place.start + b)
+    )
+
+
+def _place_of(update: Update, module: str, places: Places, checkpoint: Checkpoint) -> Place:
+    return places.require(f"{module}.weight", update.shape[:: -1 if _flips(checkpoint, module) else 1])
+
+
+def _placed_edits(adapter: Adapter, places: Places, checkpoint: Checkpoint) -> Iterator[tuple[Place, Edit]]:
+    for name, edit in adapter.edits.items():
+        module, _, kind = name.rpartition(".")
+        place, shape = places.get(name), edit.values.shape[:: -1 if _flips(checkpoint, module) else 1]
+        if place is None and kind == "bias":
+            if edit.operation is np.multiply:
+                continue
+            raise InputError(
+                f"lora_bias adds a bias to {module}, and the model has none there, so PEFT cannot merge it "
+                "either. Train without lora_bias, or only on layers that have a bias."
+            )
+        if place and len(place.shape) == len(shape):
+            shape = tuple(theirs if own == 1 else own for own, theirs in zip(shape, place.shape, strict=True))
+        yield places.require(name, shape), edit
 
 
 def _require_one_vocabulary(tensors: dict[str, LazyTensor], resized: str) -> None:
@@ -129,49 +193,84 @@ def _replace_rows(
     tensors |= {name: changed for name, tensor in tensors.items() if tensor is base}
 
 
-def _stays_tied(tensors: dict[str, LazyTensor], patches: dict[str, dict[Place, Update]], tied: str) -> bool:
-    ours, theirs = (list(patches.get(name, {}).values()) for name in (tied, HEAD))
-    if len(ours) != len(theirs) or (ours and not ours[0].equals(theirs[0])):
-        return False
+def _stays_tied(tensors: dict[str, LazyTensor], patches: dict[str, Patches], tied: str) -> bool:
+    match [list(patches.get(name, {}).values()) for name in (tied, HEAD)]:
+        case [[], []]:
+            pass
+        case [[Update() as ours], [Update() as theirs]] if ours.equals(theirs):
+            pass
+        case _:
+            return False
     return tensors[tied] is tensors[HEAD] or np.array_equal(tensors[tied].read(), tensors[HEAD].read())
 
 
-def _merged(base: LazyTensor, patches: dict[Place, Update], flipped: bool, dtype: np.dtype) -> LazyTensor:
+def _merged(base: LazyTensor, patches: Patches, flipped: bool, dtype: np.dtype) -> LazyTensor:
+    mergers = {place: _merger(_run(base, place), patch, flipped) for place, patch in patches.items()}
+
     def read(start: int, stop: int) -> np.ndarray:
         values = base.read_flat(start, stop).astype(dtype)
-        for place, update in patches.items():
+        for place, merger in mergers.items():
             first, last = max(start, place.start), min(stop, place.start + math.prod(place.shape))
             if first < last:
-                out = values[first - start : last - start]
-                _merge_into(out, first - place.start, base, place, update, flipped)
+                _fill(values[first - start : last - start], first - place.start, merger(), place.shape[-1])
         return values
 
     return LazyTensor(base.shape, dtype, read)
 
 
-def _merge_into(
-    out: np.ndarray, start: int, base: LazyTensor, place: Place, update: Update, flipped: bool
-) -> None:
-    """Fill `out` with the place's merged elements from `start` on."""
+def _fill(out: np.ndarray, start: int, rows: Rows, columns: int) -> None:
+    """Fill `out` with the merged elements from `start` on."""
+    for row, end in _blocks(start // columns, -(-(start + out.size) // columns), columns):
+        low, high = max(row * columns, start), min(end * columns, start + out.size)
+        out[low - start : high - start] = rows(row, end).reshape(-1)[
+            low - row * columns : high - row * columns
+        ]
+
+
+def _blocks(first: int, last: int, columns: int) -> Iterator[tuple[int, int]]:
+    step = max(1, _BLOCK_ELEMENTS // columns)
+    return ((row, min(row + step, last)) for row in range(first, last, step))
+
+
+def _merger(base: LazyTensor, patch: Update | Edit, flipped: bool) -> Callable[[], Rows]:
+    """Each read loads the patch anew, so that an adapter is never in memory whole."""
+    if isinstance(patch, Edit):
+        return partial(_edited, base, patch, flipped)
+    summed, magnitude = partial(_summed, base, patch, flipped), patch.magnitude
+    if magnitude is None:
+        return summed
+
+    @cache
+    def column_gains() -> np.ndarray:
+        rows, blocks = summed(), _blocks(0, *base.shape)
+        return magnitude.read() / np.sqrt(sum(np.square(rows(*block)).sum(axis=0) for block in blocks))
+
+    def normed(rows: Rows, row: int, end: int) -> np.ndarray:
+        block = rows(row, end)
+        if flipped != patch.by_columns:
+            return block * column_gains()
+        return block * (magnitude.read_flat(row, end) / np.linalg.norm(block, axis=1))[:, None]
+
+    return lambda: partial(normed, summed())
+
+
+def _edited(base: LazyTensor, edit: Edit, flipped: bool) -> Rows:
+    values = edit.values.read().astype(np.float64)
+    spread = np.atleast_2d(np.broadcast_to(values.T if flipped else values, base.shape))
+    return lambda row, end: edit.operation(base.read_rows(row, end).astype(np.float64), spread[row:end])
+
+
+def _summed(base: LazyTensor, update: Update, flipped: bool) -> Rows:
     left, right = update.left.read().astype(np.float64) * update.scale, update.right.read().astype(np.float64)
     if flipped:
         left, right = right.T, left.T
-    rows, columns = place.shape
-    first_row, last_row = start // columns, -(-(start + out.size) // columns)
-    step = max(1, _BLOCK_ELEMENTS // columns)
-    if flipped and update.magnitude:
-        # DoRA's norms then run down the columns, and need every row.
-        first_row, last_row, step = 0, rows, rows
-    for row in range(first_row, last_row, step):
-        end = min(row + step, last_row)
+
+    def rows(row: int, end: int) -> np.ndarray:
         block = left[row:end] @ right
-        block += base.read_flat(place.start + row * columns, place.start + end * columns).reshape(block.shape)
-        if update.magnitude:
-            outputs = block.T if flipped else block
-            magnitude = update.magnitude.read() if flipped else update.magnitude.read_flat(row, end)
-            outputs *= (magnitude / np.linalg.norm(outputs, axis=1))[:, None]
-        low, high = max(row * columns, start), min(end * columns, start + out.size)
-        out[low - start : high - start] = block.reshape(-1)[low - row * columns : high - row * columns]
+        block += base.read_rows(row, end)
+        return block
+
+    return rows
 
 
 class AdaptedSource:
