@@ -19,6 +19,7 @@ from typing import Any
 from mlx_assay.log import logger
 from mlx_assay.macos import usable_cores
 from mlx_assay.runtimes.messages import CLOSE, CLOSED, READY, Raised
+from mlx_assay.upstream.blas import half_the_blas_threads
 
 # With these, MLX would take the worker for one of a launch's ranks.
 _LAUNCH_VARIABLES = (
@@ -77,7 +78,9 @@ class Worker:
 
     def receive(self) -> Any:
         try:
-            message = self._connection.recv()
+            # The worker is busy for as long as a thread waits here.
+            with half_the_blas_threads():
+                message = self._connection.recv()
         except (EOFError, OSError) as error:
             raise self._ending() from error
         if isinstance(message, Raised):

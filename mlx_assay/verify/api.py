@@ -27,6 +27,7 @@ from mlx_assay.tasks.task import task_named
 from mlx_assay.verify.assembly import assemble_report
 from mlx_assay.verify.checks.table import Check, run_checks
 from mlx_assay.verify.context import Context
+from mlx_assay.verify.harness.measurements import Twins
 from mlx_assay.verify.harness.pair import ModelPair, named_source, open_pair
 from mlx_assay.verify.harness.probes import ProbeOptions
 from mlx_assay.verify.identity import source_stamp
@@ -88,12 +89,14 @@ def verifying_in_turn(trust_remote_code: bool) -> Iterator[Callable[..., Callabl
     The stock runtime goes on to the next folder while the other checks still work on an earlier one.
     """
     queued: list[Context] = []
+    twins: Twins = {}
 
     def queue(folder: Path, **gates: Any) -> Callable[[], Report]:
         given = (as_path(gates.get("text")), as_path(gates.get("image")), gates.get("long", False))
         options = ProbeOptions(*given, trust_remote_code=trust_remote_code, audio=as_path(gates.get("audio")))
         pair = stack.enter_context(paired(open_folder(folder), None, None))
-        context = stack.enter_context(closing(open_context(pair, cache, options, checked_settings(**gates))))
+        settings = checked_settings(**gates)
+        context = stack.enter_context(closing(open_context(pair, cache, options, settings, twins)))
         choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
         with _quiet_transformers():
             context.start_if_small(queued[-1] if queued else None)

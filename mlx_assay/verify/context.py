@@ -24,7 +24,7 @@ from mlx_assay.verify.files.changes import FileChanges, file_changes
 from mlx_assay.verify.finding import Finding
 from mlx_assay.verify.harness.definition import DefinitionError
 from mlx_assay.verify.harness.expected import Expected
-from mlx_assay.verify.harness.measurements import Measurements
+from mlx_assay.verify.harness.measurements import Measurements, Twins
 from mlx_assay.verify.harness.pair import ModelPair
 from mlx_assay.verify.harness.parameters import Parameter, model_dtype
 from mlx_assay.verify.harness.probes import (
@@ -59,6 +59,8 @@ class Context:
     cache: ReferenceCache
     options: ProbeOptions
     settings: VerifySettings
+    twins: Twins = field(default_factory=dict)
+    """The folders of a set share it."""
     advice: list[Advice] = field(default_factory=list)
     """What a check has tested and found to pass, best first."""
     loss_shares: list[LossShare] = field(default_factory=list)
@@ -209,7 +211,9 @@ class Context:
         """The figures of the folder's model on every probe, or what that model raised."""
         stock = self._start()
         is_exact, compared = self.worst_match == Match.EXACT, stock.compared if stock else self.probes.brief
-        measurements = Measurements(self.pair, self.probes, self.reference, self.decode, is_exact, compared)
+        measurements = Measurements(
+            self.pair, self.probes, self.reference, self.decode, is_exact, compared, self.twins
+        )
         try:
             measurements.run(self.read)
         except DefinitionError as error:

@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
+from mlx_assay.upstream.blas import half_the_blas_threads
 from mlx_assay.upstream.mlx import cpu_attention
 from mlx_assay.upstream.mlx.tracing import graph_events
 
@@ -50,3 +51,19 @@ def test_the_blas_symbols_are_where_we_forward_them():
     assert address(ctypes.CDLL(mx.__file__)), "MLX no longer links a cblas_sgemm"
     ours = ctypes.CDLL(find_spec("mlx_assay.upstream._cblas").origin)
     assert address(ctypes.CDLL(None)) == address(ours)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only the Linux wheel has the reference BLAS")
+def test_products_beside_another_process_take_half_of_the_threads():
+    folder = find_spec("scipy_openblas32").submodule_search_locations[0]
+
+    def threads():
+        mx.eval(mx.matmul(mx.ones((64, 64)), mx.ones((64, 64)), stream=mx.cpu))
+        return ctypes.CDLL(f"{folder}/lib/libscipy_openblas.so").scipy_openblas_get_num_threads()
+
+    alone = threads()
+    with half_the_blas_threads():
+        with half_the_blas_threads():
+            pass
+        assert threads() == max(1, alone // 2)
+    assert threads() == alone

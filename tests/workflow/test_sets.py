@@ -8,6 +8,8 @@ import pytest
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import read_record
 from mlx_assay.publish.card import Card
+from mlx_assay.verify.api import verify, verifying_in_turn
+from mlx_assay.verify.harness.measurements import Measurements
 from mlx_assay.workflow import replacing
 from tests import tiny
 from tests.hub import USER
@@ -82,3 +84,19 @@ def test_replace_keeps_the_old_folder_until_the_new_is_whole_and_the_users_files
 
     shutil.copytree(base, "theirs")
     assert "already holds other files" in at(8, "--replace", output="theirs").output
+
+
+def test_folders_share_the_run_with_the_sources_weights_only_if_their_models_are_equal(base, monkeypatch):
+    folders = [convert(base, f"{bits}bit", bits=bits).folder for bits in (5, 6, 8)]
+    config = json.loads((folders[2] / "config.json").read_text())
+    (folders[2] / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    ran, run_twin = [], Measurements._run_twin
+    monkeypatch.setattr(
+        Measurements, "_run_twin", lambda self: ran.append(self.pair.folder) or run_twin(self)
+    )
+    with verifying_in_turn(False) as queue:
+        first, second, broken = [report() for report in [queue(folder) for folder in folders]]
+    assert [Path(folder.source.id).name for folder in ran] == ["5bit", "8bit"]
+    assert (first.passed, second.passed, broken.first_divergence.kind) == (True, True, "config")
+    assert second.layers == verify(folders[1]).layers
+    assert broken.conversion.max_abs_error > 100 * second.conversion.max_abs_error

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.log import progress
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.verify.harness.pair import ModelPair
@@ -18,6 +19,9 @@ from mlx_assay.verify.harness.streamed import Call, Outputs, Read, StreamedModel
 from mlx_assay.verify.harness.tolerance import Gap, gap
 from mlx_assay.verify.harness.watch import Watch
 from mlx_assay.verify.report.schema import Greedy, LayerError
+
+Twins = dict[str, tuple[list[Gap], Watch]]
+"""What twins have given on the exact probes. Folders that differ only in their widths have one twin."""
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Measurements:
     """Whether the folder holds the source's very weights. Such a folder is its own twin."""
     compared: list[Probe]
     """The probes whose outputs are kept: at least the first one and the image."""
+    twins: Twins
     twin_gaps: dict[Probe, Gap] = field(default_factory=dict)
     folder_gaps: dict[Probe, Gap] = field(default_factory=dict)
     outputs: dict[Probe, Outputs] = field(default_factory=dict)
@@ -42,7 +47,10 @@ class Measurements:
     def run(self, read: Read) -> None:
         """Fill in the figures. `read` gives the folder's weights."""
         if not self.is_exact:
-            self._run_twin()
+            if (key := self._twin_key()) not in self.twins:
+                self.twins[key] = self._run_twin()
+            gaps, self._watches["conversion"] = self.twins[key]
+            self.twin_gaps = dict(zip(self.probes.exact, gaps, strict=True))
         self._run_folder(read)
         if self.is_exact:
             self.twin_gaps, self._watches["conversion"] = self.folder_gaps, self._watches["accumulated"]
@@ -73,16 +81,30 @@ class Measurements:
             for index, path in enumerate(self._watches["accumulated"].layout.layers)
         ]
 
-    def _run_twin(self) -> None:
-        twin, first, wanted = self.pair.twin(), self.probes.first, self.reference.outputs
-        watch = self._watches["conversion"] = Watch(twin.layout, wanted[first])
+    def _twin_key(self) -> str:
+        """All that decides the twin's model, its weights and its inputs."""
+        folder, source = self.pair.folder, self.pair.source
+        return json_sha256(
+            [
+                folder.config | dict.fromkeys(("quantization", "quantization_config")),
+                sorted(name for name in folder.tensors if name.endswith(".weight")),
+                source.checkpoint.fingerprint(),
+                source.config,
+                [transform.id for transform in source.transforms],
+                folder.source.id if self.pair.basis else None,
+                [probe.digest() for probe in self.probes.exact],
+            ]
+        )
 
-        def compare(probe: Probe) -> None:
-            outputs = twin.forward(probe, watch if probe is first else Call.run)
-            self.twin_gaps[probe] = gap(probe, outputs, wanted[probe])
+    def _run_twin(self) -> tuple[list[Gap], Watch]:
+        twin, first, wanted = self.pair.twin(), self.probes.first, self.reference.outputs
+        watch = Watch(twin.layout, wanted[first])
+
+        def compare(probe: Probe) -> Gap:
+            return gap(probe, twin.forward(probe, watch if probe is first else Call.run), wanted[probe])
 
         with progress("Running MLX with the source's weights", 1) as advance:
-            twin.run([partial(compare, probe) for probe in self.probes.exact], advance)
+            return twin.run([partial(compare, probe) for probe in self.probes.exact], advance), watch
 
     def _run_folder(self, read: Read) -> None:
         runner, first = self.pair.runner(read), self.probes.first

@@ -129,7 +129,7 @@ class TaskContext(Context, ABC):
         self._started()
         is_exact = self.worst_match == Match.EXACT
         measured = Measurements(
-            self.pair, self.probes, self.reference, self.decode, is_exact, self.probes.exact
+            self.pair, self.probes, self.reference, self.decode, is_exact, self.probes.exact, self.twins
         )
         try:
             measured.run(self.read)
