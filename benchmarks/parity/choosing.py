@@ -9,6 +9,7 @@ python -m benchmarks.parity.choosing WORK set                 --bits 4,6,8 besid
 import argparse
 import os
 import shlex
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +18,6 @@ from pathlib import Path
 from time import perf_counter
 from unittest import mock
 
-from benchmarks.speed.verify_cost import measure_tree
 from mlx_assay.cli import cli
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import read_record
@@ -96,15 +96,21 @@ def _empty_cache() -> Iterator[None]:
         yield
 
 
+def _seconds(command: list[str]) -> float:
+    start = perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return perf_counter() - start
+
+
 def one_set(work: Path, models: list[str]) -> None:
     [model] = models or [SMOL]
     command, widths = [sys.executable, "-m", "mlx_assay", "convert", model, "--bits"], ("4", "6", "8")
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as root:
         with _empty_cache():
-            together, _ = measure_tree([*command, ",".join(widths), "-o", f"{root}/set"])
+            together = _seconds([*command, ",".join(widths), "-o", f"{root}/set"])
         with _empty_cache():
-            apart = [measure_tree([*command, bits, "-o", f"{root}/{bits}"])[0] for bits in widths]
+            apart = [_seconds([*command, bits, "-o", f"{root}/{bits}"]) for bits in widths]
         same = [
             read_record(Path(root, bits)).tensors
             == read_record(next(Path(root, "set").glob(f"*-{bits}bit"))).tensors

@@ -98,5 +98,6 @@ def test_folders_share_the_run_with_the_sources_weights_only_if_their_models_are
         first, second, broken = [report() for report in [queue(folder) for folder in folders]]
     assert [Path(folder.source.id).name for folder in ran] == ["5bit", "8bit"]
     assert (first.passed, second.passed, broken.first_divergence.kind) == (True, True, "config")
+    assert any(each.name.startswith("cached decoding") for each in second.checks)
     assert second.layers == verify(folders[1]).layers
     assert broken.conversion.max_abs_error > 100 * second.conversion.max_abs_error

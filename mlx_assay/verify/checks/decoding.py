@@ -40,7 +40,18 @@ _DECODED_TOKENS, _PADDING = 24, 5
 _BYPASSED = "MLX's definition decodes without calling its layers, so they cannot be loaded one at a time."
 
 
-def check(context: Context) -> Iterator[Finding]:
+def check(context: Context) -> list[Finding]:
+    """A cache or a mask is right or wrong whatever the widths, so a set needs only one folder to pass."""
+    twin = context.measurements.twin
+    if twin and twin.decoding:
+        return twin.decoding
+    findings = list(_findings(context))
+    if twin and all(finding.status == "passed" for finding in findings):
+        twin.decoding = findings
+    return findings
+
+
+def _findings(context: Context) -> Iterator[Finding]:
     if not (experiments := list(_experiments(context))):
         return
     runner = context.pair.runner(context.read)

@@ -12,6 +12,7 @@ import numpy as np
 from mlx_assay.checkpoint.text import json_sha256
 from mlx_assay.log import progress
 from mlx_assay.tasks.probes import Probe
+from mlx_assay.verify.finding import Finding
 from mlx_assay.verify.harness.pair import ModelPair
 from mlx_assay.verify.harness.probes import ProbeSet, ReferenceResults
 from mlx_assay.verify.harness.scores import Decode, Scores, score
@@ -20,8 +21,19 @@ from mlx_assay.verify.harness.tolerance import Gap, gap
 from mlx_assay.verify.harness.watch import Watch
 from mlx_assay.verify.report.schema import Greedy, LayerError
 
-Twins = dict[str, tuple[list[Gap], Watch]]
-"""What twins have given on the exact probes. Folders that differ only in their widths have one twin."""
+
+@dataclass
+class Twin:
+    """What a model has shown that no rounding changes. Folders that differ only in their widths share it."""
+
+    gaps: list[Gap]
+    """For each exact probe."""
+    watch: Watch
+    decoding: list[Finding] = field(default_factory=list)
+    """The findings of the `decoding` check, once a folder has passed it."""
+
+
+Twins = dict[str, Twin]
 
 
 @dataclass
@@ -35,6 +47,7 @@ class Measurements:
     compared: list[Probe]
     """The probes whose outputs are kept: at least the first one and the image."""
     twins: Twins
+    twin: Twin | None = None
     twin_gaps: dict[Probe, Gap] = field(default_factory=dict)
     folder_gaps: dict[Probe, Gap] = field(default_factory=dict)
     outputs: dict[Probe, Outputs] = field(default_factory=dict)
@@ -49,8 +62,9 @@ class Measurements:
         if not self.is_exact:
             if (key := self._twin_key()) not in self.twins:
                 self.twins[key] = self._run_twin()
-            gaps, self._watches["conversion"] = self.twins[key]
-            self.twin_gaps = dict(zip(self.probes.exact, gaps, strict=True))
+            self.twin = self.twins[key]
+            self.twin_gaps = dict(zip(self.probes.exact, self.twin.gaps, strict=True))
+            self._watches["conversion"] = self.twin.watch
         self._run_folder(read)
         if self.is_exact:
             self.twin_gaps, self._watches["conversion"] = self.folder_gaps, self._watches["accumulated"]
@@ -96,7 +110,7 @@ class Measurements:
             ]
         )
 
-    def _run_twin(self) -> tuple[list[Gap], Watch]:
+    def _run_twin(self) -> Twin:
         twin, first, wanted = self.pair.twin(), self.probes.first, self.reference.outputs
         watch = Watch(twin.layout, wanted[first])
 
@@ -104,7 +118,7 @@ class Measurements:
             return gap(probe, twin.forward(probe, watch if probe is first else Call.run), wanted[probe])
 
         with progress("Running MLX with the source's weights", 1) as advance:
-            return twin.run([partial(compare, probe) for probe in self.probes.exact], advance), watch
+            return Twin(twin.run([partial(compare, probe) for probe in self.probes.exact], advance), watch)
 
     def _run_folder(self, read: Read) -> None:
         runner, first = self.pair.runner(read), self.probes.first
