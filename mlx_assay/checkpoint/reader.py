@@ -12,7 +12,7 @@ from mlx_assay.checkpoint.config import check_sizes
 from mlx_assay.checkpoint.formats.shards import read_shards, refuse_other_formats
 from mlx_assay.checkpoint.locate import open_source
 from mlx_assay.checkpoint.quantized import Packed, decode, has_mlx_codes
-from mlx_assay.checkpoint.source import Source, is_draft_file
+from mlx_assay.checkpoint.source import DRAFT_WEIGHTS, Source, is_draft_file
 from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.checkpoint.text import Config, json_sha256, read_json, write_json
 from mlx_assay.errors import InputError
@@ -103,9 +103,8 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """A hash that changes with any file that conversion reads. It reads none of them."""
-        names = sorted(
-            {CONFIG, *self.companions, *self.shard_of.values(), *filter(is_draft_file, self.source.files)}
-        )
+        drafts = (name for name in self.source.files if is_draft_file(name) or name == DRAFT_WEIGHTS)
+        names = sorted({CONFIG, *self.companions, *self.shard_of.values(), *drafts})
         versions = [self.source.id, *((name, self.source.version(name)) for name in names)]
         return json_sha256(versions)
 

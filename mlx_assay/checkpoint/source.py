@@ -11,6 +11,9 @@ from mlx_assay.disk import is_metadata
 DRAFT_FOLDER = "mtp"
 """Where a converted folder keeps its draft head. No stock runtime looks for the model's weights there."""
 
+DRAFT_WEIGHTS = "mtp.safetensors"
+"""Where some releases keep theirs, beside the model's weights and outside their index."""
+
 STEP_FOLDER = r"\d{1,3}_(?:Pooling|Dense|Normalize|LogitScore)"
 """The pattern of a folder in which sentence-transformers keeps a step that follows the network."""
 _SAMPLES, _SAMPLE_BYTES = 64, 1024

@@ -12,7 +12,7 @@ from mlx_assay.checkpoint.tensor import LazyTensor
 from mlx_assay.errors import InputError
 
 TIE = "tie_word_embeddings"
-_HEAD = re.compile(r"((^|\.)(lm_head(\.linear)?|embed_out)|^output)\.weight$")
+_HEAD = re.compile(r"((^|\.)(lm_head(\.linear)?|embed_out|unembed)|^output)\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|(tok_|word_)?embeddings?|wte)\.weight$")
 _OTHER_TOWERS = re.compile(r"vision|visual|audio|mtp")
 _SAMPLE = 4096

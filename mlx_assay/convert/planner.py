@@ -83,10 +83,14 @@ def _plan_draft(
         head = source_head(checkpoint, config)
     except InputError as error:
         return None, [f"The multi-token prediction head is left out. {error}"]
+    from mlx_assay.upstream.mlx_vlm.drafts import kept_in_floats
+
+    floats = kept_in_floats(config, head.weights)
 
     def role(path: str) -> Role:
         # Every draft passes through the projection that joins the two inputs.
-        return "projector" if re.search(r"(^|\.)(fc|eh?_proj|h_proj)$", path) else family.role(path)
+        joins = re.search(r"(^|\.)(fc|eh?_proj|h_proj|input_proj)$", path)
+        return "projector" if joins or path in floats else family.role(path)
 
     width = options.width
     own = Options(dequantize=options.dequantize, dtype=options.dtype)

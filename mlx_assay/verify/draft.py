@@ -13,7 +13,14 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, LazyTensor
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.source import DRAFT_FOLDER, is_draft_file
-from mlx_assay.convert.draft import DraftHead, folder_head, has_draft_folder, has_draft_head, source_head
+from mlx_assay.convert.draft import (
+    DraftHead,
+    folder_head,
+    has_draft_folder,
+    has_draft_head,
+    source_head,
+    with_head_file,
+)
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger
 from mlx_assay.models.fixes import fixes_for
@@ -131,9 +138,9 @@ def _compared(context: Context, ours: DraftHead, original: DraftHead) -> Finding
     from mlx_assay.reference.draft import best_tokens, head_inputs, head_states, knows_head
     from mlx_assay.reference.model import open_reference
 
-    source = context.pair.source.checkpoint
+    source = with_head_file(context.pair.source.checkpoint)
     if not knows_head(source):
-        cause = "The draft head's weights are the source's. PyTorch has no such head, so it was not run."
+        cause = "The draft head's weights are the source's. With no reference in PyTorch, it was not run."
         return Finding("warning", DRAFT_FOLDER, cause, KIND)
     model = open_reference(source, trust_remote_code=context.options.trust_remote_code)
     probes = context.probes.windows[:_TEXTS] or [context.probes.first]

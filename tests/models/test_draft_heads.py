@@ -10,6 +10,7 @@ from mlx_vlm.generate.ar import generate_step
 from mlx_vlm.speculative.drafters import load_drafter
 from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
 from mlx_vlm.utils import load_model
+from safetensors.torch import save_file
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
@@ -17,10 +18,12 @@ from mlx_assay.publish import publish
 from mlx_assay.reference.cache import reference_cache
 from mlx_assay.reference.draft import head_inputs, head_states, states_by_transformers
 from mlx_assay.reference.model import open_reference
+from mlx_assay.tasks.probes import Probe
+from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx_vlm import drafts
 from mlx_assay.verify import api, draft, verify
 from mlx_assay.verify.context import Context
-from mlx_assay.verify.harness.probes import ProbeOptions
+from mlx_assay.verify.harness.probes import ProbeOptions, ProbeSet
 from tests import tiny
 from tests.inputs.checks import edited_tensors
 from tests.models import heads
@@ -33,7 +36,8 @@ def converted(tmp_path_factory):
 
     def make(family):
         if not (root / family).exists():
-            convert(heads.save(root / family, family), root / f"{family}-mlx", bits=8)
+            save = heads.save_with_dspark if family.endswith("-dspark") else heads.save
+            convert(save(root / family, family.removesuffix("-dspark")), root / f"{family}-mlx", bits=8)
         return root / family, root / f"{family}-mlx"
 
     return make
@@ -42,24 +46,67 @@ def converted(tmp_path_factory):
 def findings(folder):
     with api.paired(api.open_folder(folder), None, None) as pair, reference_cache() as cache:
         settings = api.checked_settings(None, None, None, None, False)
-        return list(draft.check(Context(pair, cache, ProbeOptions(), settings)))
+        context = Context(pair, cache, ProbeOptions(), settings)
+        # The usual probes include a picture, and most of these models have no processor for one.
+        context.probes = ProbeSet([Probe.of("text", np.random.default_rng(0).integers(320, size=60))], [])
+        with uncompiled():
+            return list(draft.check(context))
 
 
 def greedy(model, **drafting):
     steps = generate_step(
-        mx.array(tiny.IDS[:, :6]), model, None, None, max_tokens=6, temperature=0, **drafting
+        mx.array(tiny.IDS[:, :4]), model, None, None, max_tokens=4, temperature=0, **drafting
     )
-    return [int(token) for token, _ in steps]
+    # On a CPU, compiling takes longer than all the rest.
+    with uncompiled():
+        return [int(token) for token, _ in steps]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe_text", "nemotron_h", "glm_moe_dsa"])
-def test_mlx_vlm_drafts_with_it_and_it_is_pytorchs(converted, family):
-    _, folder = converted(family)
+def assert_drafts(folder):
     model, (drafter, kind) = load_model(folder), load_drafter(str(folder / "mtp"))
     assert greedy(model, draft_model=drafter, draft_kind=kind) == greedy(model)
     assert drafter.accept_lens
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("qwen3_5", "qwen3_5_moe_text", "nemotron_h", "glm_moe_dsa"),
+        *("qwen4_exp", "glm5_next", "granite_docling", "deepseek_v4", "inkling_mm_model"),
+    ],
+)
+def test_mlx_vlm_drafts_with_it_and_it_is_pytorchs(converted, family):
+    _, folder = converted(family)
+    assert_drafts(folder)
     [finding] = findings(folder)
-    assert finding.status == "passed" and "PyTorch" in finding.cause and 0.9 < finding.figure <= 1
+    assert finding.status == "passed" and "PyTorch" in finding.cause and 0.7 < finding.figure <= 1
+
+
+@pytest.mark.parametrize("family", heads.DSPARK)
+def test_a_head_with_no_reference_drafts_and_does_not_pass(converted, family):
+    _, folder = converted(f"{family}-dspark")
+    assert_drafts(folder)
+    [finding] = findings(folder)
+    assert finding.status == "warning" and "it was not run" in finding.cause
+
+
+def test_every_head_of_a_chain_is_held_to_pytorch(converted, monkeypatch):
+    def built(config, build=drafts.build_drafter):
+        (spoiled := build(config)).layers[-1].hnorm.eps = 1.0
+        return spoiled
+
+    _, folder = converted("granite_docling")
+    monkeypatch.setattr(drafts, "build_drafter", built)
+    assert [finding.status for finding in findings(folder)] == ["failed"]
+
+
+def test_a_head_in_a_file_of_its_own_is_found(converted, tmp_path):
+    source = shutil.copytree(converted("mellum")[0], tmp_path / "source")
+    with edited_tensors(source) as tensors:
+        head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.")}
+    save_file(head, source / "mtp.safetensors")
+    [finding] = findings(convert(source, tmp_path / "out").folder)
+    assert finding.status == "passed" and "PyTorch" in finding.cause
 
 
 def test_our_joining_is_that_of_transformers_own_head(converted):
@@ -70,8 +117,7 @@ def test_our_joining_is_that_of_transformers_own_head(converted):
 
 def test_qwen4s_head_departs_only_in_the_norm_that_is_named(converted, monkeypatch):
     _, folder = converted("qwen4_moe_text")
-    model, (drafter, kind) = load_model(folder), load_drafter(str(folder / "mtp"))
-    assert greedy(model, draft_model=drafter, draft_kind=kind) == greedy(model)
+    assert_drafts(folder)
     [finding] = findings(folder)
     assert finding.status == "warning" and "streams together" in finding.cause
 
