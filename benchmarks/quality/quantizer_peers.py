@@ -79,6 +79,8 @@ def with_autoround(args: argparse.Namespace, windows: Windows) -> None:
             seqlen=args.length,
             device_map="cpu",
             enable_torch_compile=False,
+            # With one window a step, the least loss would mark the easiest window, and not the best step.
+            not_use_best_mse=True,
             **settings,
         )
         tuner.quantize_and_save(scratch, format="mlx")
