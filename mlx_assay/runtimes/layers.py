@@ -56,6 +56,23 @@ def block_lists(module: nn.Module, path: str = "") -> Iterator[tuple[str, list[s
             yield path + name, [f"{path}{name}.{index}" for index in range(len(child))]
 
 
+def last_positions(output: Any, args: Sequence[Any], tokens: int, keep: int) -> Any:
+    """The last block's output `[1, tokens, ...]`, cut to `keep` positions: a long prompt's logits are huge.
+
+    Some models hand each block a list of earlier states, and mix those in before the head. They are cut too.
+    """
+
+    def is_whole(value: Any) -> bool:
+        return isinstance(value, mx.array) and value.shape[:2] == (1, tokens)
+
+    if not keep or not is_whole(output):
+        return output
+    for states in args:
+        if isinstance(states, list) and all(map(is_whole, states)):
+            states[:] = [state[:, -keep:] for state in states]
+    return output[:, -keep:]
+
+
 def run_sweep(
     folder: LoadedFolder,
     sweep: Sweep,
@@ -128,10 +145,7 @@ class _Layers:
         self._turns.need(path)
         output = block(*args, **kwargs)
         mx.eval(output)
-        tokens, keep = _KEPT.get()
-        is_last = [path] == self._decoder[-1:] and isinstance(output, mx.array)
-        # A long prompt's logits are huge, so the head sees only the positions that are wanted.
-        return output[:, -keep:] if is_last and keep and output.shape[:2] == (1, tokens) else output
+        return last_positions(output, args, *_KEPT.get()) if [path] == self._decoder[-1:] else output
 
     def _load(self, path: str) -> None:
         if self._drops_outside and path == self._decoder[0]:

@@ -7,6 +7,7 @@ import pytest
 
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
+from mlx_assay.runtimes.layers import last_positions
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.verify.api import paired
@@ -38,6 +39,15 @@ def test_passes_share_each_load_one_block_is_held_and_the_logits_are_stocks(tmp_
     assert set(reads.values()) == {1}
     np.testing.assert_allclose(whole["logits"], tiny.stock_logits(folder)[0], atol=2e-5)
     np.testing.assert_allclose(last["logits"], whole["logits"][-5:], atol=2e-5)
+
+
+def test_the_earlier_states_that_a_block_was_handed_are_cut_with_its_output():
+    """Inkling 2 mixes them in before its head."""
+    hidden = mx.arange(24.0).reshape(1, 6, 4)
+    states, cache = [hidden, 2 * hidden], [hidden, None]
+    output = last_positions(3 * hidden, (hidden, states, cache), tokens=6, keep=2)
+    assert mx.array_equal(output + sum(states), 6 * hidden[:, -2:])
+    assert cache[0] is hidden
 
 
 @pytest.mark.parametrize("mask", [None, "causal"])

@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten
 
 from mlx_assay.models.family import Role
 from mlx_assay.reference.turns import Turns
-from mlx_assay.runtimes.layers import block_lists
+from mlx_assay.runtimes.layers import block_lists, last_positions
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
@@ -164,12 +164,12 @@ class StreamedModel:
             return self.model(ids, cache=cache)
 
     def keeping(self, keep: int, tokens: int, tap: Tap = Call.run) -> Tap:
-        """A tap under which the head sees only the last `keep` positions: a long prompt's logits are huge."""
+        """A tap under which the head sees only the last `keep` positions."""
 
         def cutting(call: Call) -> Any:
             output = tap(call)
-            is_last = [call.path] == self.layout.layers[-1:] and isinstance(output, mx.array)
-            return output[:, -keep:] if is_last and output.shape[:2] == (1, tokens) else output
+            is_last = [call.path] == self.layout.layers[-1:]
+            return last_positions(output, call.args, tokens, keep) if is_last else output
 
         return cutting if keep else tap
 
