@@ -6,13 +6,19 @@ import numpy as np
 import pytest
 import torch
 
+from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.models.families import phimoe
 from mlx_assay.verify import verify
+from mlx_assay.verify.api import paired
+from mlx_assay.verify.checks import tokenizer
+from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose import departure
+from mlx_assay.verify.harness.probes import ProbeOptions
 from tests import tiny
 from tests.adapters.made import save_peft
 from tests.models import phi
+from tests.models.every_family import save_family
 from tests.models.vision import made, others
 from tests.verify.faults import FAULTS, L1, SOURCES, grade
 
@@ -234,6 +240,14 @@ def test_gemma_3_ties_its_head_late_and_departs_a_little(tmp_path):
     report = verify(convert(source, tmp_path / "out", bits=8).folder)
     assert report.passed, report.verdict
     assert "embedding's scale" in report.warnings[0]
+
+
+def test_a_tokenizer_class_that_the_folders_type_imposes_is_named(tmp_path):
+    save_family(tmp_path / "source", "qwen3_5_text")
+    folder = open_checkpoint(convert(tmp_path / "source", tmp_path / "out").folder)
+    with paired(folder, None, None) as pair:
+        [finding, *_] = tokenizer.check(Context(pair, None, ProbeOptions(), None))
+    assert finding.status == "failed" and "transformers takes Qwen3_5Tokenizer" in finding.cause
 
 
 def test_a_vision_model_that_mlx_lm_cut_to_its_decoder_passes_with_a_warning(tmp_path):

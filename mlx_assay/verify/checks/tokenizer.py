@@ -1,6 +1,7 @@
 """Are the folder's tokenizer, chat templates and stop ids the source's?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from mlx_assay.checkpoint import Checkpoint, Config
@@ -16,6 +17,7 @@ from mlx_assay.checkpoint.tokenizer import (
 )
 from mlx_assay.convert.record import RECORD
 from mlx_assay.log import logger
+from mlx_assay.upstream.source_text import imposed_tokenizer_class
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.files.pipeline import LoadedTokenizer, chat_handlers, file_findings, loaded_findings
 from mlx_assay.verify.files.templates import rendered_turn_end, template_findings
@@ -71,12 +73,25 @@ def _tokenizer(context: Context) -> Iterator[Finding]:
         return
     theirs = LoadedTokenizer(source, context.tokenizer)
     findings = list(loaded_findings(ours, theirs))
-    yield from findings
+    yield from (_with_imposed_class(finding, ours, theirs) for finding in findings)
     if all(finding.status != "failed" for finding in findings):
         for name in names:
             yield from file_findings(name, changes.states[name], ours, theirs)
         if context.pair.source.family.runtime == "mlx-lm":
             yield from chat_handlers(ours, theirs, trust_remote_code=trusts)
+
+
+def _with_imposed_class(finding: Finding, ours: LoadedTokenizer, theirs: LoadedTokenizer) -> Finding:
+    """The folder's type may differ from its source's, and some types bring a class that no file overrules."""
+    model_type = str(ours.checkpoint.config.get("model_type"))
+    got, wanted = type(ours.tokenizer).__name__, type(theirs.tokenizer).__name__
+    if finding.status != "failed" or imposed_tokenizer_class(model_type, wanted) != got:
+        return finding
+    cause = (
+        f"For a {model_type} folder, transformers takes {got} whatever the files declare, and the source's "
+        f"tokenizer is a {wanted}. In your own code, load the tokenizer from the source."
+    )
+    return replace(finding, cause=f"{finding.cause} {cause}")
 
 
 def _stop_ids(folder: Checkpoint, source: Checkpoint, templates: list[Template], tokenizer: Any) -> Finding:
