@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from mlx_assay.models.registry import own_families
 from mlx_assay.tasks.probes import Recording
 from mlx_assay.verify.context import Context
-from mlx_assay.verify.diagnose.departure import Departure
+from mlx_assay.verify.diagnose.departure import Departure, Rounding
 from mlx_assay.verify.diagnose.raised import blame_folder
 from mlx_assay.verify.finding import Finding
 from mlx_assay.verify.harness.definition import DefinitionError
-from mlx_assay.verify.harness.tolerance import Gap
 
 # As a multiple of the tolerance.
 _FAINT = 0.1
@@ -24,7 +23,7 @@ def check(context: Context) -> Iterator[Finding]:
 
 
 def _explain_gaps(context: Context) -> Iterator[Finding]:
-    """Stops at the first fault. A gap that a router's tie explains is replaced by what is left without it."""
+    """Stops at the first fault. A gap that magnified rounding explains is replaced by what is left."""
     pair, gaps = context.pair, context.measurements.twin_gaps
     ordered = sorted(gaps, key=lambda probe: (probe.kind == "image", len(probe.ids)))
     wrong = [probe for probe in ordered if not gaps[probe].agrees]
@@ -37,13 +36,10 @@ def _explain_gaps(context: Context) -> Iterator[Finding]:
             return
         if departure.gap.agrees or departure.is_slight:
             continue
-        if isinstance(found := departure.definition_fault(), Gap):
-            gaps[probe] = found
-            cause = (
-                f"In the {probe.kind} probe, rounding broke a tie between two experts the other way, which "
-                f"moved a logit by {error:.2g}. All else agrees, so the largest error leaves this out."
-            )
-            yield Finding("passed", "router tie", cause, figure=error)
+        if isinstance(found := departure.definition_fault(), Rounding):
+            gaps[probe] = found.left
+            cause = f"{found.cause} All else agrees, so the largest error leaves this out."
+            yield Finding("passed", found.place, cause, figure=error)
             # The others are likely ties too, and can share one pass of the reference.
             context.expected.get([Recording(other, blocks=True) for other in wrong])
         elif probe.kind == "long" and pair.folder.config["model_type"] not in own_families():

@@ -1,13 +1,16 @@
 """Explain wrong logits from a model that holds the source's weights: is it the config or the definition?"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from mlx_assay.checkpoint import Config
 from mlx_assay.models.family import Deviation
 from mlx_assay.models.registry import own_families
 from mlx_assay.reference.cache import Arrays
-from mlx_assay.tasks.probes import Probe
+from mlx_assay.tasks.probes import Probe, Recording
 from mlx_assay.verify.diagnose.config import config_cause, differing_keys
 from mlx_assay.verify.diagnose.layers import locate
 from mlx_assay.verify.finding import UNEXPLAINED, Finding, failed
@@ -15,6 +18,18 @@ from mlx_assay.verify.harness.expected import Expected
 from mlx_assay.verify.harness.pair import Build, ModelPair
 from mlx_assay.verify.harness.streamed import Outputs
 from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, gap_apart_from_ties, is_recurrent
+
+# A nudge rounds once, at the input. Another framework rounds differently in every operation.
+_NUDGES = 10
+
+
+class Rounding(NamedTuple):
+    """A gap that is no fault."""
+
+    place: str
+    cause: str
+    left: Gap
+    """The gap when each block is fed the reference's input, so that nothing is magnified."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +66,24 @@ class Departure:
         rope = "The RoPE setting is wrong. " if cause.involves("rope") else ""
         return failed(module, "config", f"{rope}{cause}", self.gap.absolute)
 
-    def definition_fault(self) -> Finding | Gap:
-        """Where the definition departs. If only a router's tie does, the gap that is left without it."""
+    def definition_fault(self) -> Finding | Rounding:
+        """Where the definition departs, unless the gap is only rounding that the model has magnified."""
         location = locate(self.pair.twin(build=self.build), self.probe, self.expected)
-        if location.is_router_tie or (location.is_sound_mixture and self._few_tokens_depart()):
-            return location.forced
+        error = self.gap.absolute
+        if location.is_router_tie or (
+            location.is_sound and location.is_mixture and self._few_tokens_depart()
+        ):
+            cause = (
+                f"In the {self.probe.kind} probe, rounding broke a tie between two experts the other way, "
+                f"which moved a logit by {error:.2g}."
+            )
+            return Rounding("router tie", cause, location.forced)
+        if location.is_sound and error <= _NUDGES * (moved := self._moved_by_a_nudge()):
+            cause = (
+                f"On the image, the model magnifies float32's rounding to {error:.2g}. PyTorch's own logits "
+                f"move by {moved:.2g} when each pixel changes in its last bit."
+            )
+            return Rounding("magnified rounding", cause, location.forced)
         cause = "MLX's definition departs from PyTorch's here, with the source's own weights and config"
         if known := self.deviations:
             return failed(location.module, "definition", f"{cause}: {'; '.join(map(str, known))}.")
@@ -76,6 +104,15 @@ class Departure:
     def _few_tokens_depart(self) -> bool:
         logits = self._outputs(self.pair.folder.config).get("logits")
         return logits is not None and gap_apart_from_ties(self.probe, logits, self.wanted["logits"]).agrees
+
+    def _moved_by_a_nudge(self) -> float:
+        """How far PyTorch departs from itself on the next float32 of each pixel. 0 without a picture."""
+        pixels = self.probe.inputs.get("pixel_values")
+        if pixels is None or pixels.dtype != np.float32 or "logits" not in self.wanted:
+            return 0
+        inputs = self.probe.inputs | {"pixel_values": np.nextafter(pixels, np.float32(np.inf))}
+        [nudged] = self.expected.get([Recording(replace(self.probe, inputs=inputs))])
+        return gap(self.probe, {"logits": nudged["logits"]}, self.wanted).absolute
 
     def _outputs(self, config: Config) -> Outputs:
         twin = self.pair.twin(config, self.build)

@@ -26,8 +26,10 @@ class Location:
     is_router_tie: bool
     forced: Gap
     """Of the outputs, when every block was fed the reference's input."""
-    is_sound_mixture: bool
-    """Whether it has routers, and each block alone is within rounding. The sum of that can break a tie."""
+    is_sound: bool
+    """Whether each block alone, and all between them, is within rounding."""
+    is_mixture: bool
+    """Whether it has routers, whose ties the sum of such rounding can break."""
 
 
 def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
@@ -44,13 +46,13 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
                 outside.append(call.path)
             mixtures.update([block] if is_mixture(call) else [])
             return call.run()
-        if (errors := errors_from(call.input, trace, f"{label}.in")) is not None:
+        if (errors := _errors(probe, call.input, trace, f"{label}.in")) is not None:
             steps.append((_maker(runner.layout, outside, errors > allowed, call.path), errors))
             call = call.fed(trace[f"{label}.in"])
         outside.clear()
         output = call.run()
         if (
-            errors := errors_from(result := first_array(output), trace, f"{label}.out")
+            errors := _errors(probe, result := first_array(output), trace, f"{label}.out")
         ) is None or result is None:
             return output
         steps.append((call.path, errors))
@@ -60,13 +62,13 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
     [outputs] = runner.run([lambda: runner.forward(probe, forcing)])
     forced = gap(probe, outputs, trace)
     worst = max((float(errors.max()) for _, errors in steps), default=0)
-    is_sound_mixture = bool(mixtures) and worst < allowed and forced.agrees
+    is_sound = worst < allowed and forced.agrees
     if worst < allowed and forced.excess < 0.1:
         allowed = worst / 4  # The fault is fainter than the usual allowance for rounding.
     departing = [(path, count) for path, errors in steps if (count := int((errors > allowed).sum()))]
     if not departing:
         heads = [path for path in outside if "norm" not in path and "ln" not in path]
-        return Location(heads[-1] if heads else "lm_head", False, forced, is_sound_mixture)
+        return Location(heads[-1] if heads else "lm_head", False, forced, is_sound, bool(mixtures))
     # Where two router logits are within rounding of each other, either side may choose either expert.
     ties = 2 + len(probe.ids) * len(mixtures) // 2000
     is_tie = (
@@ -75,7 +77,16 @@ def locate(runner: StreamedModel, probe: Probe, expected: Expected) -> Location:
     path = departing[0][0]
     if path in runner.layout.labels and not is_tie:
         path = _inside(runner, probe, expected, path, trace, allowed)
-    return Location(path, is_tie, forced, is_sound_mixture)
+    return Location(path, is_tie, forced, is_sound, bool(mixtures))
+
+
+def _errors(probe: Probe, value: mx.array | None, trace: Arrays, name: str) -> np.ndarray | None:
+    """As `errors_from`, with 0 for the patches that pad a picture. Nothing reads their states."""
+    errors, places = errors_from(value, trace, name), probe.inputs.get("image_position_ids")
+    if errors is None or places is None or name.startswith("layer."):
+        return errors
+    is_padding = (places < 0).all(-1).ravel()
+    return np.where(is_padding, 0, errors) if is_padding.shape == errors.shape else errors
 
 
 def _maker(layout: Layout, called: list[str], wrong: np.ndarray, block: str) -> str:
@@ -93,13 +104,13 @@ def _inside(
     culprits = []
 
     def comparing(call: Call) -> Any:
-        if call.path == block and errors_from(call.input, trace, f"{label}.in") is not None:
+        if call.path == block and _errors(probe, call.input, trace, f"{label}.in") is not None:
             return call.fed(trace[f"{label}.in"]).run()
         output = call.run()
         if call.path.startswith(f"{block}."):
             for name in _spellings(call.path.removeprefix(f"{block}.")):
-                before = errors_from(call.input, inside, f"inside.{name}.in")
-                after = errors_from(first_array(output), inside, f"inside.{name}.out")
+                before = _errors(probe, call.input, inside, f"inside.{name}.in")
+                after = _errors(probe, first_array(output), inside, f"inside.{name}.out")
                 if before is not None and after is not None and before.max() <= allowed:
                     culprits.extend([call.path] if after.max() > max(allowed, 10 * before.max()) else [])
         return output
