@@ -2,7 +2,7 @@
 
 Stock mlx-vlm then runs each folder on a picture, against transformers. A folder is silently wrong if the two
 differ and it passes. Prints the table of docs/models.md, and exits with 1 if any is. Most families'
-processors need torchvision.
+processors need torchvision, and Gemma 3n's tower needs timm.
 """
 
 import argparse
@@ -29,12 +29,13 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.vision.processor import processed_inputs
 from mlx_assay.models.vision.stock import stock_logits
+from mlx_assay.reference.definition import require_reference
 from mlx_assay.upstream.mlx_vlm.definitions import vision_types
 from mlx_assay.verify import verify
 from tests.models.vision import every_family, made
 
 TEXT = "The ferry leaves at seven, unless fog closes the harbour. Tides turn twice a day."
-MAX_SECONDS = 60
+MAX_SECONDS = 200
 ONLY_STOCK = "The conversion is right, but no stock runtime is. mlx-vlm "
 UNMEASURED = "not measured"
 VERDICTS = ("passes", "fails", "not verified", "refused", UNMEASURED, WRONG)
@@ -56,19 +57,20 @@ def outcome(model_type: str, work: Path) -> Outcome:
     (picture := made.noise(168, 112)).save(work / "picture.png")
     try:
         every_family.save(source, model_type)
-        inputs = processed_inputs(open_checkpoint(source), "What is this?", [picture])
-        with torch.no_grad():
-            model = transformers.AutoModelForImageTextToText.from_pretrained(source)
-            expected = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.numpy()
     except Exception as error:  # A shrunk config breaks a model in any way.
         return Outcome(UNMEASURED, why=f"no tiny model: {type(error).__name__}: {brief(error)}")
     try:
         convert(source, output)
+        # The command asks this too, before it writes.
+        require_reference(open_checkpoint(source), trust_remote_code=False)
     except InputError as error:
         is_sound = str(error).startswith("transformers loads this checkpoint")
-        return Outcome(
-            "refused", why="does not take it as transformers saves it" if is_sound else first_sentence(error)
-        )
+        why = first_sentence(error).removeprefix(f"{model_type} ")
+        return Outcome("refused", why="does not take it as transformers saves it" if is_sound else why)
+    inputs = processed_inputs(open_checkpoint(source), "What is this?", [picture])
+    with torch.no_grad():
+        model = transformers.AutoModelForImageTextToText.from_pretrained(source)
+        expected = model(**{name: torch.tensor(value) for name, value in inputs.items()}).logits.numpy()
     try:
         report = verify(output, text=work / "text.txt", image=work / "picture.png")
     except InputError as error:

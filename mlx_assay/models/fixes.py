@@ -11,9 +11,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import context_length
@@ -25,6 +26,7 @@ from mlx_assay.transforms import Transform
 
 Weights = dict[str, mx.array]
 Shapes = dict[str, tuple[int, ...]]
+Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +62,28 @@ class Fixes:
 
     embed_images: Callable[..., mx.array] | None = None
     """Replaces mlx-vlm's input embeddings where there are images: `(model, config, ids, pixels, **rest)`."""
+    mend_model: Callable[..., None] = lambda model: None
+    """Changes mlx-vlm's model in place, once it is built."""
     mend_features: Callable[..., None] = lambda *_: None
-    """Changes in place what mlx-vlm makes of a prompt with images: `(model, config, ids, features)`."""
+    """Changes in place what mlx-vlm makes of a prompt: `(model, config, ids, features)`."""
     needs_image_file: bool = False
     """Whether mlx-vlm reads image settings only from preprocessor_config.json, which transformers 5 omits."""
-    has_own_inputs: bool = False
-    """Whether mlx-vlm's model takes a picture in another form than transformers' processor gives it."""
+    stock_inputs: Callable[[Config, Inputs], Inputs] | None = None
+    """Regroups the arrays of transformers' processor into the form in which mlx-vlm's model takes them."""
+    unverifiable: str | None = None
+    """Why `verify` cannot hold this family to PyTorch, as a clause."""
+    reference_needs: str | None = None
+    """A package that transformers needs to build this model, and that we do not install."""
     without_images: str | None = None
     """For a vision model whose decoder has no class of its own, the text family that computes the same."""
     splits: bool = False
     """As `Family.splits`."""
+
+    def regrouped(self, config: Config, inputs: Inputs) -> Inputs:
+        """The inputs that PyTorch's model takes, as mlx-vlm's takes them. No pixel and no id changes."""
+        if self.stock_inputs is None or inputs.get("pixel_values") is None:
+            return inputs
+        return self.stock_inputs(config, {name: np.asarray(value) for name, value in inputs.items()})
 
 
 def fixes_for(model_type: str) -> Fixes:
@@ -78,6 +92,14 @@ def fixes_for(model_type: str) -> Fixes:
         return Fixes()
     module = f"{stock.__name__}.{model_type.replace('-', '_')}"
     return importlib.import_module(module).FIXES if find_spec(module) else Fixes()
+
+
+def require_verifiable(config: Config) -> None:
+    model_type = str(config.get("model_type"))
+    if cause := fixes_for(model_type).unverifiable:
+        raise InputError(
+            f"{model_type} cannot be verified: {cause}. Convert it with --no-verify, and run it in mlx-vlm."
+        )
 
 
 def types_with_fixes() -> list[str]:

@@ -1,16 +1,18 @@
 """Which PyTorch class defines a checkpoint: transformers' for its type, or the checkpoint's own code."""
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 import transformers
 
-from mlx_assay.checkpoint import Checkpoint
+from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.quantized import without_quantization
 from mlx_assay.checkpoint.tied import head_name
 from mlx_assay.errors import InputError, UntrustedCode
 from mlx_assay.models.config import is_tied
+from mlx_assay.models.fixes import fixes_for, require_verifiable
 from mlx_assay.models.layouts import is_unused
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import unrepaired
@@ -42,9 +44,17 @@ def own_definition(checkpoint: Checkpoint) -> Literal["transformers", "code"] | 
     return "code" if "--" in target or f"{target.rpartition('.')[0]}.py" in checkpoint.source.files else None
 
 
+def require_packages(config: Config) -> None:
+    model_type = str(config.get("model_type"))
+    if (package := fixes_for(model_type).reference_needs) and not find_spec(package):
+        raise InputError(f"PyTorch's {model_type} needs {package}. Run `pip install {package}`.")
+
+
 def require_reference(checkpoint: Checkpoint, *, trust_remote_code: bool) -> None:
     """Refuse, before anything is written, a config that transformers rejects or code that is not trusted."""
     checkpoint = as_pytorch_types_it(checkpoint)
+    require_verifiable(checkpoint.config)
+    require_packages(checkpoint.config)
     is_defined = checkpoint.config["model_type"] in transformers.CONFIG_MAPPING
     if own_definition(checkpoint) or (is_defined and not family_for(checkpoint.config).reference):
         _config(checkpoint, trust_remote_code)

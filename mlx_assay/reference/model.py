@@ -17,7 +17,12 @@ from mlx_assay.devices.torch_gpu import trusted_device
 from mlx_assay.errors import InputError
 from mlx_assay.models.family import Role, role_by_name
 from mlx_assay.models.registry import family_for
-from mlx_assay.reference.definition import as_pytorch_types_it, own_definition, pytorch_model
+from mlx_assay.reference.definition import (
+    as_pytorch_types_it,
+    own_definition,
+    pytorch_model,
+    require_packages,
+)
 from mlx_assay.reference.from_mlx import torch_tensors
 from mlx_assay.reference.turns import Turns
 from mlx_assay.upstream.transformers.loading import Conversions, saved_shapes
@@ -204,6 +209,7 @@ def open_reference(
 ) -> Reference:
     """The model of a checkpoint whose tensors are floats, under PyTorch's names or MLX's."""
     checkpoint = as_pytorch_types_it(checkpoint)
+    require_packages(checkpoint.config)
     try:
         family = family_for(checkpoint.config)
         build, role = None if own_definition(checkpoint) else family.reference, family.role

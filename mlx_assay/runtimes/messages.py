@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 Inputs = dict[str, Any]
-"""NumPy arrays: `input_ids` `[1, tokens]`, and a vision model's other inputs."""
+"""NumPy arrays: `input_ids` `[1, tokens]`, and a vision model's other inputs, of which some are lists."""
 
 
 class Open(NamedTuple):

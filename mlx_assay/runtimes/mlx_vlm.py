@@ -31,7 +31,7 @@ def open_folder(request: Open, trusted: bool) -> tuple[LoadedFolder, Opened]:
             add_special_tokens=utils.should_add_special_tokens(model.config.model_type, processor),
         )
         inputs = {
-            name: np.array(value)
+            name: _in_numpy(value)
             for name, value in prepared.items()
             if name != "attention_mask" and value is not None
         }
@@ -48,6 +48,16 @@ def answer(request: Retrieve) -> Iterator[np.ndarray]:
             folder = LoadedFolder(opened["model"], lambda: run_snippet(request.snippet)["model"], _logits)
             passes = [partial(call, opened[request.function], arguments) for arguments in calls]
             yield from run_streamed(folder, cast, passes)
+
+
+def _in_numpy(value: Any) -> Any:
+    """One array where the items have one shape. A picture's slices need not."""
+    if isinstance(value, str):
+        return value
+    try:
+        return np.array(value)
+    except ValueError:
+        return [_in_numpy(item) for item in value]
 
 
 def _logits(model: nn.Module, inputs: Inputs) -> mx.array:

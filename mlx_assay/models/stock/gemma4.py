@@ -33,6 +33,7 @@ def mend_features(model: nn.Module, config: Config, ids: mx.array, features: Any
 
 
 def deviations(config: Config) -> Iterator[Deviation]:
+    # No folder can repair this: token 0 reads the same row, and only other ids for the tokens would free it.
     if padding := _other_padding(config):
         words = (
             f"gives image tokens the per-layer input of token 0, where PyTorch takes pad_token_id, {padding}"

@@ -6,11 +6,14 @@ from mlx_assay.models.fixes import (
 )
 
 
-def spell(config: Config) -> Config:
+def full_layers(config: Config) -> Config:
     full: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-    cap = {"final_logit_softcapping": config.get("final_logit_softcapping")}
-    return cap | {names[key]: value for key, value in full.items() if key in names}
+    return {names[key]: value for key, value in full.items() if key in names}
+
+
+def spell(config: Config) -> Config:
+    return {"final_logit_softcapping": config.get("final_logit_softcapping")} | full_layers(config)
 
 
 FIXES = Fixes(spell=spell)

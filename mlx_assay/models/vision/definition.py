@@ -15,6 +15,8 @@ from mlx_vlm.models.base import InputEmbeddingsFeatures
 from mlx_vlm.models.cache import make_prompt_cache
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.checkpoint.reader import CONFIG
+from mlx_assay.checkpoint.text import read_json
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32
 from mlx_assay.models.fixes import fixes_for
@@ -33,14 +35,14 @@ def build_model(config: Config) -> nn.Module:
         def __call__(self, inputs: mx.array, cache: list[Any] | None = None, **seen: Any) -> mx.array:
             """Ids `[batch, tokens]`, with `pixel_values` and the processor's other arrays, to logits."""
             language = super().__call__ if self.language_model is self else self.language_model
-            return prompt_logits(self, language, inputs, cache, seen)
+            seen = fixes.regrouped(config, seen | {"input_ids": inputs})
+            return prompt_logits(self, language, mx.array(seen.pop("input_ids")), cache, seen)
 
         def get_input_embeddings(self, ids: mx.array, pixels: mx.array | None = None, **seen: Any) -> Any:
             if fixes.embed_images and pixels is not None:
                 return InputEmbeddingsFeatures(fixes.embed_images(self, config, ids, pixels, **seen))
             features = super().get_input_embeddings(ids, pixels, **seen)
-            if pixels is not None:
-                fixes.mend_features(self, config, ids, features)
+            fixes.mend_features(self, config, ids, features)
             return features
 
         def make_cache(self) -> list[Any]:
@@ -51,6 +53,7 @@ def build_model(config: Config) -> nn.Module:
             return _with_model_names(sanitized(weights, super(), *parts), names, tied=tied)
 
     model = Model(settings)
+    fixes.mend_model(model)
     names = [name for name, _ in tree_flatten(model.parameters())]
     return model
 
@@ -88,6 +91,8 @@ def _settle_head(weights: dict[str, mx.array], names: Sequence[str]) -> None:
 
 def unmodified_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """Float32 logits `[batch, tokens, vocabulary]` from mlx-vlm's own class, with none of our fixes."""
+    config = read_json(folder / CONFIG)
+    inputs = fixes_for(config["model_type"]).regrouped(config, inputs)
     try:
         model = expand_to_float32(utils.load_model(folder, lazy=True))
     except (ValueError, TypeError, KeyError, AttributeError) as error:

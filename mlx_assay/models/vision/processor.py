@@ -15,6 +15,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from mlx_assay.checkpoint import Checkpoint
 from mlx_assay.errors import InputError
+from mlx_assay.models.fixes import fixes_for
 from mlx_assay.models.vision.images import within_ratio
 from mlx_assay.upstream.transformers.classes import still_image_processor
 
@@ -30,6 +31,11 @@ def processed_inputs(
     pictures = within_ratio(images)
     if stock := _processor_class(checkpoint):
         inputs = _by_transformers(stock, checkpoint, text, pictures)
+    elif fixes_for(model_type := checkpoint.config["model_type"]).stock_inputs:
+        # What mlx-vlm's processor gives is no input for PyTorch.
+        raise InputError(
+            f"transformers' processor for {model_type} is missing. Run `pip install torchvision`."
+        )
     else:
         inputs = _by_mlx_vlm(checkpoint, text, pictures)
     return {

@@ -85,11 +85,6 @@ def _translate_config(checkpoint: Checkpoint) -> Config:
 def _inputs(checkpoint: Checkpoint, text: str, images: Sequence[Any]) -> dict[str, np.ndarray]:
     from mlx_assay.models.vision.processor import processed_inputs
 
-    if fixes_for(model_type := checkpoint.config["model_type"]).has_own_inputs:
-        raise InputError(
-            f"mlx-vlm's {model_type} takes a picture in another form than transformers' does. "
-            "Convert it with --no-verify, and run it in mlx-vlm."
-        )
     return processed_inputs(checkpoint, text, images)
 
 

@@ -6,6 +6,7 @@ folder yet and a check needs those logits, so this repeats their steps with mlx-
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +63,23 @@ def keep_full_layers_causal(decoder: nn.Module) -> None:
     vars(decoder)["_make_masks"] = make_masks
 
 
+def rewind_sharing_queries(decoder: nn.Module) -> None:
+    """Shadow `rope` in Gemma 3n's sharing layers. They read a cache's offset once it holds the tokens."""
+
+    def rewound(rope: Callable[..., mx.array], queries: mx.array, offset: Any) -> mx.array:
+        return rope(queries, offset=offset - queries.shape[2])
+
+    for layer in decoder.layers[decoder.first_kv_shared_layer_idx :]:
+        vars(layer.self_attn)["rope"] = partial(rewound, layer.self_attn.rope)
+
+
+def _in_mlx(value: Any) -> Any:
+    """Pictures of several sizes stay in lists, as `prepare_inputs` leaves them."""
+    if isinstance(value, list):
+        return [_in_mlx(item) for item in value]
+    return value if isinstance(value, str) else mx.array(value)
+
+
 def prompt_logits(
     model: nn.Module,
     language: Callable[..., Any],
@@ -70,7 +88,10 @@ def prompt_logits(
     seen: dict[str, Any],
 ) -> mx.array:
     """`[batch, tokens, vocabulary]`. Like `generate`, this skips the model's own `__call__`, which varies."""
-    seen = {name: mx.array(value) for name, value in seen.items() if value is not None}
+    seen = {name: _in_mlx(value) for name, value in seen.items() if value is not None}
+    # Gemma 3n's layers share keys and values only through a cache, and `generate` always gives one.
+    if cache is None and hasattr(getattr(language, "model", None), "layer_idx_to_cache_idx"):
+        cache = model.language_model.make_cache()
     carried = getattr(cache[0], "carried", None) if cache else None
     if carried is not None and not seen:
         return language(ids, cache=cache, **carried).logits

@@ -32,6 +32,12 @@ def use_stored_frequencies(rotary: Any) -> None:
     rotary.rope_init_fn = lambda _: (rotary.inv_freq, rotary.attention_scaling)
 
 
+class _NoVideo(dict):
+    """Stands for a video processor. MiniCPM-V's processor reads two settings of one as it is built."""
+
+    slice_mode = downsample_mode = None
+
+
 def still_image_processor(stock: Any, folder: Any) -> Any:
     """Without torchvision, a processor with no video part. That overrides the check of its parts."""
     if transformers.utils.is_torchvision_available():
@@ -44,5 +50,7 @@ def still_image_processor(stock: Any, folder: Any) -> Any:
 
     # The name stays, since transformers chooses some tokenizers by it.
     still: Any = type(stock.__name__, (stock,), {"check_argument_for_proper_class": check_argument})
-    video: dict[str, Any] = {"video_processor": {}} if "video_processor" in stock.get_attributes() else {}
+    video: dict[str, Any] = (
+        {"video_processor": _NoVideo()} if "video_processor" in stock.get_attributes() else {}
+    )
     return still.from_pretrained(folder, trust_remote_code=False, **video)

@@ -7,6 +7,7 @@ to that model in float32, with the folder's weights in both. So no rounding can 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -104,14 +105,24 @@ def _processor_fault(stock: StockRun) -> str | None:
         ours, theirs = ((np.isin(ids, marks) | (ids < 0)).sum() for ids in (own["input_ids"], image.ids))
         if ours != theirs:
             return f"makes {ours:,} tokens of the picture, and the source's {theirs:,}"
-    pixels, wanted = own.get("pixel_values"), image.inputs.get("pixel_values")
-    if pixels is not None and wanted is not None and pixels.squeeze().shape == wanted.squeeze().shape:
-        error = np.linalg.norm(pixels.ravel() - wanted.ravel()) / max(float(np.linalg.norm(wanted)), 1e-30)
+    pixels, wanted = (list(_pictures(inputs.get("pixel_values"))) for inputs in (own, stock.inputs_of(image)))
+    if pixels and [each.shape for each in pixels] == [each.shape for each in wanted]:
+        got, right = (np.concatenate([each.ravel() for each in side]) for side in (pixels, wanted))
+        error = np.linalg.norm(got - right) / max(float(np.linalg.norm(right)), 1e-30)
         if not error <= _PIXEL_ERROR:
             return f"gives pixels that differ from the source's by {error:.0%}"
     if stock.own_image and (kl := mean_kl(stock.wide[image], stock.wide[stock.own_image])) > FLOAT_MAX_KL:
         return f"prepares the picture in another way, which adds a KL of {kl:.2g}"
     return None
+
+
+def _pictures(pixels: Any) -> Iterator[np.ndarray]:
+    """The arrays of up to three axes that a processor has stacked, or left in lists."""
+    if isinstance(pixels, np.ndarray) and pixels.squeeze().ndim <= 3:
+        yield pixels.squeeze()
+    elif pixels is not None:
+        for part in pixels:
+            yield from _pictures(part)
 
 
 def _agreement(context: Context, stock: StockRun) -> Finding:

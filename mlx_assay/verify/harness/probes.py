@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from mlx_assay.checkpoint.config import context_length, text_section
 from mlx_assay.errors import InputError
+from mlx_assay.models.fixes import require_verifiable
 from mlx_assay.reference.cache import Arrays
 from mlx_assay.tasks.images import image_probe
 from mlx_assay.tasks.lengths import length_probes
@@ -58,6 +59,7 @@ class ReferenceResults(NamedTuple):
 
 def choose_probes(pair: ModelPair, tokenizer: Any, options: ProbeOptions) -> ProbeSet:
     source = pair.source
+    require_verifiable(source.config)
     takes_images = source.family.image_inputs and not pair.is_text_only
     if options.image and not takes_images:
         raise InputError("This model takes no images. Leave out --image.")

@@ -17,6 +17,7 @@ import numpy as np
 from mlx_assay.disk import is_metadata
 from mlx_assay.errors import InputError
 from mlx_assay.log import progress
+from mlx_assay.models.fixes import fixes_for
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.text.stock import build_stock_model
 from mlx_assay.reference.cache import Arrays
@@ -85,6 +86,13 @@ class StockRun:
     @property
     def image(self) -> Probe | None:
         return next((probe for probe in self.probes.exact if probe.kind == "image"), None)
+
+    def inputs_of(self, probe: Probe) -> Inputs:
+        """In the form that the runtime's model takes."""
+        if probe is self.own_image or self.runtime != "mlx-vlm":
+            return probe.inputs
+        config = self.pair.folder.config
+        return fixes_for(config["model_type"]).regrouped(config, probe.inputs)
 
     def _opening(self) -> Open:
         if self.runtime == "mlx-vlm" and not is_installed():
@@ -188,7 +196,7 @@ class StockRun:
         return [*self.probes.windows, *([self.own_image or self.image] if self.image else [])]
 
     def _sweep(self, probes: list[Probe]) -> Sweep:
-        return Sweep([(probe.inputs, probe.keep) for probe in probes])
+        return Sweep([(self.inputs_of(probe), probe.keep) for probe in probes])
 
     def _score(
         self, probe: Probe, logits: np.ndarray, reference: ReferenceResults, scores: dict[Probe, Scores]

@@ -57,6 +57,7 @@ _MOLMO = {
     "ids": {"image_patch_id": "<im_patch>"},
     "tokens": {"patch_token": "<im_patch>"},
 }
+_BART = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
 _INDEXER = {
     "indexer_n_heads": 2,
     "indexer_kv_heads": 1,
@@ -83,6 +84,13 @@ def _framed(image):
     }
 
 
+# The sweep's picture is cut into slices at this resolution.
+_MINICPM = _sections(tower={"patch_size": 14}, insert_layer_id=1) | {
+    "images": {"scale_resolution": 112},
+    "tokens": others.MINICPM_TOKENS,
+}
+
+
 def _rope(*sections):
     return {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
 
@@ -99,7 +107,44 @@ OVERRIDES = {
     # mlx-vlm has this normalization as a constant.
     | {"images": {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}}
     | _sections({"rope_parameters": {"full_attention": _rope(22, 22, 20)}}),
-    # Its attention is not scaled, so a deeper random tower magnifies rounding past the tolerance.
+    "diffusion_gemma": {
+        "class": "Gemma4Processor",
+        "like": "gemma4",
+        "images": {"max_soft_tokens": 70},
+        **_sections(
+            _MIXED
+            | {"global_head_dim": 64, "head_dim": 32, "num_global_key_value_heads": 2}
+            | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+            {"num_hidden_layers": 1, "head_dim": 32},
+        ),
+    },
+    "florence2": {
+        "images": {"size": {"height": 64, "width": 64}, "do_center_crop": False, "image_seq_length": 5},
+        **_sections(
+            {"d_model": HIDDEN}
+            | {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in _BART.items()},
+            {"depths": [1] * 4, "embed_dim": [32, 64, 128, 256], "projection_dim": HIDDEN},
+        ),
+    },
+    # mlx-vlm has the tower's sizes as constants. The ids past the text's are the towers' own.
+    "gemma3n": {
+        "weights": 330_000_000,
+        "images": {"size": {"height": 256, "width": 256}},
+        "tag": "<|image|>",
+        **_sections(
+            _MIXED
+            | {"head_dim": 32, "intermediate_size": [128] * LAYERS, "vocab_size_per_layer_input": 384}
+            | {"activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+            {"hidden_size": 2048, "vocab_offset": 384, "vocab_size": 64},
+            audio_config={
+                "hidden_size": 64,
+                "conf_num_hidden_layers": 1,
+                "vocab_offset": 448,
+                "vocab_size": 64,
+            },
+        ),
+    },
+    # Its attention is not scaled, so a deeper random tower magnifies rounding past the sweep's tolerance.
     "gemma4": {
         "defaults": {"vision_config": {}},
         "config": _GEMMA4 | {"vision_config": {"num_hidden_layers": 1, "head_dim": 32}},
@@ -112,7 +157,11 @@ OVERRIDES = {
     },
     "glm5_next": _GLM
     | {"images": {"max_image_tokens": 32}}
-    | _sections({"layer_types": ["linear_attention", "indexed_attention"] * 2}),
+    # On a CPU, mlx-vlm gathers `index_topk` keys and values for each query, however short the prompt.
+    | _sections(
+        {"layer_types": ["linear_attention", "indexed_attention"] * 2, "index_topk": 512}
+        | dict.fromkeys(("qk_head_dim", "qk_nope_head_dim", "v_head_dim"), 32)
+    ),
     "granite4_vision": {
         "defaults": {
             "vision_config": {
@@ -165,7 +214,7 @@ OVERRIDES = {
     "molmo3": _MOLMO
     | {"tokens": {"image_patch_token": "<im_patch>", "image_low_res_token": "<im_patch>"}}
     | _sections(tower={"head_dim": 64}, adapter_config={"vision_feature_layer": [3, 1], "head_dim": 64}),
-    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _sections(tower={"patch_size": 14})),
+    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), _MINICPM),
     "llama4": {
         "ids": {"image_token_index": "<|patch|>"},
         "tag": "<|image|>",
@@ -207,7 +256,8 @@ OVERRIDES = {
         ),
     },
     "muse_glimmer": _sections(out_hidden_size=4 * TOWER),
-    "muse_spark": _sections(out_hidden_size=4 * TOWER, audio_config={"hidden_sizes": [32] * 4}),
+    "muse_spark": _sections(out_hidden_size=4 * TOWER, audio_config={"hidden_sizes": [32] * 4})
+    | {"tokens": {"image_token": "<|patch|>"}},
     "nemotron_h_omni": {"audio": "ParakeetFeatureExtractor", **_sections({"mamba_num_heads": 8})},
     # mlx-vlm has this width as a constant.
     "paddleocr_vl": _framed("<|image|>") | _sections({"hidden_size": 1024}),
@@ -320,7 +370,7 @@ def save(folder, model_type):
     config = config_class.from_dict(values)
     with torch.device("meta"):
         size = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
-    assert size < 60_000_000, f"{size:,} weights are not tiny"
+    assert size < case.get("weights", 60_000_000), f"{size:,} weights are not tiny"
     torch.manual_seed(0)
     tiny.randomize(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     return folder

@@ -20,6 +20,12 @@ QWEN_TOKENS = {
     "vision_end_token": "<|vision_end|>",
 }
 QWEN_TAG = "<|vision_start|><|image_pad|><|vision_end|>"
+# mlx-vlm has these as constants.
+MINICPM_TOKENS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"} | {
+    f"{name}_{end}_token": f"<{slash}{name}>"
+    for name in ("image", "slice", "image_id")
+    for end, slash in (("start", ""), ("end", "/"))
+}
 
 
 def idefics(prefix):
@@ -135,10 +141,10 @@ MAKERS = {
 }
 
 
-def save(folder, model_type):
+def save(folder, model_type, case=None):
     if model_type == "llava":
         return made.save_llava(folder)
-    case = MAKERS[model_type]
+    case = case or MAKERS[model_type]
     tokens = case.get("tokens", {"image_token": "<image>"})
     made.save_tokenizer(folder)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, extra_special_tokens=tokens)

@@ -1,12 +1,10 @@
 """A vision model's settings reach mlx-vlm, and what it cannot take is named."""
 
-import pytest
-
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
-from mlx_assay.errors import InputError
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.vision.stock import stock_logits
+from mlx_assay.publish import publish
 from tests import tiny
 from tests.inputs.checks import assert_refused, config_of, edited_tensors
 from tests.models.every_family import save_family
@@ -33,18 +31,13 @@ def test_a_period_of_layers_is_taken_from_their_list(tmp_path):
     )
 
 
-def test_a_model_that_would_see_no_picture_is_given_none(tmp_path):
-    config = {"model_type": "minicpmv4_6", "vision_config": {"patch_size": 14}}
-    tiny.edit_json(made.save_llava(tmp_path) / "config.json", **config)
-    with pytest.raises(InputError, match="in another form"):
-        family_for(config).image_inputs(open_checkpoint(tmp_path), "", [made.noise(8, 8)])
-
-
 def test_a_text_model_that_only_mlx_vlm_defines(tmp_path):
     save_family(tmp_path / "source", "kolibri1")
     folder = convert(tmp_path / "source", tmp_path / "out").folder
     found = stock_logits(folder, {"input_ids": tiny.IDS})
     assert abs(found - tiny.torch_logits(tmp_path / "source")).max() < 1e-4
+    card = publish(folder, "ada/tiny", dry_run=True, override_gate=True).card
+    assert "from mlx_vlm import" in card and "picture" not in card and "image-text-to-text" not in card
 
 
 def test_a_sound_checkpoint_is_not_called_damaged(tmp_path):
