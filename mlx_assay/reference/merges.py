@@ -102,7 +102,7 @@ def _by_peft(base: Checkpoint, adapter: Adapter, merged: Checkpoint, trusted: bo
             # A merge writes in place. PEFT's forward leaves a tied embedding and head to their own updates.
             for name in (name for name in names if name.startswith(prefix)):
                 theirs.parameter(name).data = theirs.parameter(name).data.clone()
-            if adapter.start and layer.lora_A:
+            if adapter.start and getattr(layer, "lora_A", None):
                 with torch.no_grad():
                     take_out_start(layer, adapter.start)
                 started.add(f"{prefix}weight")

@@ -6,11 +6,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mlx_assay.checkpoint import open_checkpoint
-from mlx_assay.checkpoint.lora import starts, with_adapter
+from mlx_assay.checkpoint.lora import open_adapter, starts, with_adapter
 from mlx_assay.checkpoint.tensor import BFLOAT16
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.reference.merges import merge_opinions
+from mlx_assay.transforms.adapters import moved_adapter
+from mlx_assay.transforms.moves import Join
 from tests import tiny
 from tests.adapters import made
 
@@ -59,6 +61,7 @@ PEFT_CASES = {
     "pissa": ("llama", {"init_lora_weights": "pissa", "target_modules": "all-linear"}),
     "pissa dora": ("llama", {"init_lora_weights": "pissa", "use_dora": True, "target_modules": ENDS}),
     "tied pissa": ("tied", {"init_lora_weights": "pissa", "target_modules": ["lm_head"]}),
+    "pissa, trained tokens": ("llama", {"init_lora_weights": "pissa", "trainable_token_indices": [3, 9]}),
     "olora": ("llama", {"init_lora_weights": "olora", "use_rslora": True, "target_modules": "all-linear"}),
     "conv1d olora": ("gpt2", {"init_lora_weights": "olora", "target_modules": ["c_attn", "c_proj"]}),
 }
@@ -196,6 +199,16 @@ def test_an_adapter_that_this_model_cannot_hold_is_refused(bases, tmp_path, base
     save_file({name: tensor for name, tensor in tensors.items() if "base_layer" not in name}, weights)
     with pytest.raises(InputError, match=message):
         with_adapter(open_checkpoint(bases[base]), tmp_path)
+
+
+@pytest.mark.parametrize("case", ["ia3", "olora"])
+def test_what_depends_on_the_weights_is_refused_where_they_are_fused(bases, tmp_path, case):
+    base, settings = PEFT_CASES[case]
+    made.save_peft(tmp_path, bases[base], **settings)
+    with pytest.raises(InputError, match="fuses or splits"):
+        moved_adapter(
+            open_adapter(tmp_path), [Join("qkv_proj", ("q_proj", "k_proj", "v_proj"), (128, 64, 64))]
+        )
 
 
 def test_peft_catches_a_wrong_decomposition(bases, tmp_path, monkeypatch):

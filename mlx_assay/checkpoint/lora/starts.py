@@ -61,7 +61,7 @@ def _decomposed(weight: np.ndarray, start: Start, rank: int) -> Path:
     A job merges its adapter several times over, and a large weight takes seconds. The factors wait on disk,
     so that memory does not grow with the model.
     """
-    digest = hashlib.sha256(np.ascontiguousarray(weight).view(np.uint8)).hexdigest()
+    digest = hashlib.sha256(np.ascontiguousarray(weight).view(np.uint8).data).hexdigest()
     path = Path(_scratch().name, f"{start}-{rank}-{len(weight)}-{digest}.npy")
     if not path.exists():
         is_turned = start == "pissa" and weight.shape[0] > weight.shape[1]
