@@ -229,7 +229,7 @@ def save_with_tower(folder, model_type, **settings):
 def save_deepseek_v4(folder):
     """As it was released, which is the layout that mlx-vlm reads."""
     released = {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 0, "qk_rope_head_dim": 16}
-    sizes = {"head_dim": 32, "num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 32, "index_topk": 64}
+    sizes = {"head_dim": 32, "num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 32, "index_topk": 512}
     save_family(folder, "deepseek_v4", **released, **sizes)
     tiny.edit_json(folder / "config.json", **released, **_ONE, rope_theta=500.0, rope_parameters=None)
     renames = {

@@ -89,8 +89,10 @@ def prompt_logits(
 ) -> mx.array:
     """`[batch, tokens, vocabulary]`. Like `generate`, this skips the model's own `__call__`, which varies."""
     seen = {name: _in_mlx(value) for name, value in seen.items() if value is not None}
-    # Gemma 3n's layers share keys and values only through a cache, and `generate` always gives one.
-    if cache is None and hasattr(getattr(language, "model", None), "layer_idx_to_cache_idx"):
+    # `generate` always gives a cache. Without one, Gemma 3n's layers share no keys and values, and those of
+    # DeepSeek-V4 see the compressed keys of later tokens.
+    shares_keys = hasattr(getattr(language, "model", None), "layer_idx_to_cache_idx")
+    if cache is None and (shares_keys or getattr(language, "model_type", None) == "deepseek_v4"):
         cache = model.language_model.make_cache()
     carried = getattr(cache[0], "carried", None) if cache else None
     if carried is not None and not seen:
