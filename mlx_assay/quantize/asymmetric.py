@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlx_assay.quantize.calibration.matmuls import Interceptor, Matmul, add_product, multiply, narrowed
+from mlx_assay.quantize.calibration.matmuls import (
+    Interceptor,
+    Matmul,
+    add_product,
+    multiply,
+    narrowed,
+    squared_norm,
+)
 from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.structure import Stage, find_remainder, find_stages, find_writers
 from mlx_assay.quantize.calibration.target import Rounded, Target
@@ -24,6 +31,8 @@ from mlx_assay.upstream.torch_dispatch import tree_map
 
 # The share of the fitted correction that is applied. All of it would fit the text's accidents too.
 CORRECTION = 0.5
+# The most that a token's miss counts for, as a multiple of the median one.
+_MOST_MISS = 4
 
 Keep = Callable[[Target, list[Rounded]], None]
 
@@ -212,10 +221,11 @@ class _Fit:
         """`Σ miss inputᵀ` over tokens."""
 
     def add(self, expert: int, inputs: Tensor, miss: Tensor | None) -> None:
-        inputs = narrowed(inputs.flatten(0, -2))
-        self._inputs.add(expert, inputs)
+        inputs = inputs.flatten(0, -2)
+        narrow = narrowed(inputs)
+        self._inputs.add(expert, narrow)
         if miss is not None:
-            add_product(self._misses[expert], narrowed(miss.flatten(0, -2)), inputs)
+            add_product(self._misses[expert], narrowed(_clipped(miss.flatten(0, -2), inputs)), narrow)
 
     def round(self, fisher: dict[str, Hessian], effort: Effort, keep: Keep) -> None:
         block = self._block
@@ -248,6 +258,16 @@ class _Fit:
                         matmul.replace(target.name, values)
         for target in targets:
             keep(target, results[target.name])
+
+
+def _clipped(misses: Tensor, inputs: Tensor) -> Tensor:
+    """Shorten each token's miss that is far larger than its input could explain, as Huber's loss does.
+
+    An attention sink's stream is thousands of times as large as other tokens' (Sun et al., "Massive
+    Activations", arXiv 2402.17762), and so is its error. Least squares would spread that over every token.
+    """
+    ratios = (squared_norm(misses) / squared_norm(inputs)).sqrt()
+    return misses * (_MOST_MISS * ratios.median() / ratios).nan_to_num_(1).clamp_(max=1)[:, None]
 
 
 def _copied(value: Any) -> Any:

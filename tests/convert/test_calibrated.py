@@ -264,3 +264,15 @@ def test_too_small_a_budget_is_refused_with_one_that_works(option, value, uneven
     options = Options(**{option: float(least) if option == "bpw" else least}, calibration=text)
     widths = {str(tensor.width) for tensor in plan_job(uneven, None, options).plan.tensors if tensor.width}
     assert widths == {"2/128"}
+
+
+def test_a_token_with_massive_activations_spoils_no_other(text, tmp_path):
+    source = tiny.save_model(tmp_path / "source", "llama", tie_word_embeddings=False)
+    weights = load_file(source / "model.safetensors")
+    ids = load_tokenizer(source).encode(PROSE[:2100])
+    weights["model.embed_tokens.weight"][sorted(set(ids), key=ids.count)[-10]] *= 2048
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    plain = convert(source, tmp_path / "plain", bits=3)
+    normal = convert(source, tmp_path / "normal", bits=3, effort="normal", calibration=text)
+    before, after = kl(source, plain.folder, normal.folder)
+    assert after < 0.5 * before
