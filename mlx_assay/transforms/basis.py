@@ -35,6 +35,9 @@ STREAM = "residual stream"
 """Stands for a tensor in a `Side`: the hidden states between the blocks."""
 
 _FLOAT32 = np.dtype("float32")
+# Calibration knows a weight by its very bits, and a BLAS rounds a row differently among other rows.
+# So rows are always mixed in the same runs of this many.
+_MIXED_ROWS = 64
 Kind = Literal["order", "scale", "mix"]
 
 
@@ -87,7 +90,8 @@ class Change(NamedTuple):
             matrices = _inverted(self.values).swapaxes(1, 2) if side.reads else self.values
             matrices = matrices.repeat(side.repeats, 0)
             heads = (array if side.axis == -2 else array.T).reshape(*matrices.shape[:2], -1)
-            mixed = (matrices @ heads).reshape(array.shape[side.axis], -1)
+            runs = np.split(heads, range(_MIXED_ROWS, heads.shape[-1], _MIXED_ROWS), -1)
+            mixed = np.concatenate([matrices @ run for run in runs], -1).reshape(array.shape[side.axis], -1)
             return mixed if side.axis == -2 else mixed.T
         values = self.values[expert % len(self.values)]
         if self.kind == "order":
@@ -149,7 +153,9 @@ def rebased(tensors: Mapping[str, LazyTensor], basis: Basis) -> dict[str, LazyTe
         tensor, own = tensors[name], steps[name]
         experts = max(len(change.values) if change.kind != "mix" else 1 for change, _ in own)
         if experts == 1 and all(side.axis == -1 for _, side in own):
-            return through(tensor.read_rows(start, stop), own)
+            first, last = start - start % _MIXED_ROWS, stop + -stop % _MIXED_ROWS
+            last = min(last, math.prod(tensor.shape[:-1]))
+            return through(tensor.read_rows(first, last), own)[start - first : stop - first]
         # A matrix of the experts' biases has one row for each.
         height = 1 if tensor.shape[:-1] == (experts,) else tensor.shape[-2]
         with computing:

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from mlx_assay.adapters.convert import convert_adapter
 from mlx_assay.adapters.mlx_layout import apply_adapter
+from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.convert import calibrated, convert
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.options import Options
@@ -21,7 +22,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
 from mlx_assay.quantize.basis import choose
 from mlx_assay.quantize.basis.learn import rotation
-from mlx_assay.transforms.basis import BASIS, encode_basis, read_basis, rebased
+from mlx_assay.transforms.basis import BASIS, Change, Side, encode_basis, read_basis, rebased, through
 from tests import tiny
 from tests.adapters import made
 
@@ -190,3 +191,16 @@ def test_a_stored_basis_still_keeps_its_models_function(tmp_path):
     folder = in_basis(floats, plan_job(source, None, Options()), basis, tmp_path / "changed")
     assert_close(tiny.stock_logits(folder), tiny.torch_logits(source))
     assert (folder / BASIS).read_bytes() == (stored / "basis-1" / BASIS).read_bytes()
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_mixed_row_has_the_same_bits_however_it_is_read(reads):
+    rng = np.random.default_rng(0)
+    weight = rng.standard_normal((333, 256), np.float32)
+    mix = Change("mix", rng.standard_normal((2, 128, 128), np.float32), (Side("w", -1, reads),))
+    stored = LazyTensor.by_rows(weight.shape, weight.dtype, lambda start, stop: weight[start:stop])
+    mixed = rebased({"w": stored}, [mix])["w"]
+    whole = mixed.read()
+    np.testing.assert_allclose(whole, through(weight, [(mix, mix.sides[0])]), rtol=1e-4, atol=1e-4)
+    for start, stop in [(0, 1), (332, 333), (0, 256), *np.sort(rng.choice(333, (20, 2), replace=False))]:
+        np.testing.assert_array_equal(mixed.read_rows(start, stop), whole[start:stop])
