@@ -13,6 +13,7 @@ import torch
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from tests import tiny
+from tests.adapters.made import save_peft
 from tests.inputs.checks import edited_tensors
 from tests.models import heads
 from tests.models.vision import others
@@ -21,6 +22,11 @@ MAKERS = np.load(Path(__file__).with_name("data") / "makers.npz")
 DOWN = "model.layers.0.mlp.down_proj"
 BITSANDBYTES = ("bnb-nf4-double", "bnb-fp4", "bnb-int8")
 NARROW = {"hidden_size": 32, "intermediate_size": 128}
+ADAPTERS = {
+    "lora": {"lora_bias": True, "rank_pattern": {"v_proj": 2}},
+    "pissa": {"init_lora_weights": "pissa", "use_dora": True, "target_modules": ["embed_tokens", "q_proj"]},
+    "ia3": {"target_modules": ["v_proj", "down_proj"], "feedforward_modules": ["down_proj"]},
+}
 VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 32, 1000, 2**20, 2**31 - 1, 2**31, 2**63, 10**30),
     *(0.5, -0.0, 1e308, float("nan"), float("inf")),
@@ -71,6 +77,8 @@ def save_seeds(root):
     with edited_tensors(others.save(root / "stripped", "llava")) as tensors:
         for name in [name for name in tensors if "vision" in name]:
             del tensors[name]
+    for name, settings in ADAPTERS.items():
+        save_peft(root / name, root / "qwen2", **settings)
     return sorted(root.iterdir())
 
 
@@ -136,12 +144,17 @@ def converts(seed, output, random):
         for file in sorted(seed.iterdir())
         if "model" in file.name or file.name == "generation_config.json"
     ]
-    file = seed / "config.json" if random.random() < 0.5 else random.choice(files)
+    source, adapter = (seed.with_name("qwen2"), str(seed)) if seed.name in ADAPTERS else (seed, None)
+    file = (
+        seed / ("adapter_config.json" if adapter else "config.json")
+        if random.random() < 0.5
+        else random.choice(files)
+    )
     content = file.read_bytes()
     file.write_bytes(_mutated(file.name, content, random))
     try:
         with contextlib.redirect_stderr(io.StringIO()):
-            convert(seed, output, **random.choice([{}, {"bits": 4}, {"dequantize": True}]))
+            convert(source, output, adapter=adapter, **random.choice([{}, {"bits": 4}, {"dequantize": True}]))
     except InputError:
         assert not output.exists()
         return False
