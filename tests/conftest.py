@@ -1,5 +1,7 @@
+import ast
 import os
 import tempfile
+import threading
 
 import pytest
 
@@ -32,6 +34,20 @@ def pytest_configure(config):
 def advice_where_it_is_tested(request, monkeypatch):
     if not request.node.get_closest_marker("advice"):
         monkeypatch.setattr("mlx_assay.verify.checks.loss.advise", lambda *_: ([], []))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def only_the_main_thread_parses():
+    """Two threads in `ast.parse`, which `np.load` calls, fail once in a while before Python 3.11.8."""
+    parse = ast.parse
+
+    def checked(*arguments, **keywords):
+        assert threading.current_thread() is threading.main_thread(), "see CPython issue 106905"
+        return parse(*arguments, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ast, "parse", checked)
+        yield
 
 
 @pytest.fixture

@@ -69,12 +69,27 @@ def map_elements(
 
 def map_npy(path: Path) -> np.ndarray:
     """What `np.load(path, mmap_mode="r")` gives for a file of `disk.write_array`, with no file left open."""
+    shape, dtype, start = _npy_header(path)
+    pages = _Pages(path, 0, start + math.prod(shape) * dtype.itemsize, 0)
+    return np.asarray(pages)[start:].view(dtype).reshape(shape)
+
+
+def npy_tensor(path: Path) -> LazyTensor:
+    """A file of `disk.write_array`, which any thread may read.
+
+    NumPy parses a header with `ast`, and before Python 3.11.8 two threads that parse at once can raise a
+    SystemError (CPython issue 106905). So the header is read here, and never again.
+    """
+    shape, dtype, start = _npy_header(path)
+    return LazyTensor(shape, dtype, partial(map_elements, lambda: path, start, dtype))
+
+
+def _npy_header(path: Path) -> tuple[tuple[int, ...], np.dtype, int]:
+    """The shape, the dtype, and the offset of the first element."""
     with path.open("rb") as file:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        start = file.tell()
-    pages = _Pages(path, 0, start + math.prod(shape) * dtype.itemsize, 0)
-    return np.asarray(pages)[start:].view(dtype).reshape(shape)
+        return shape, dtype, file.tell()
 
 
 class _Pages:

@@ -38,7 +38,7 @@ def as_plain(update: Update, weight: LazyTensor, *, flipped: bool) -> Update:
 
     def taken_out() -> np.ndarray:
         with _DECOMPOSING:
-            return np.load(file())
+            return np.fromfile(file(), _FLOAT32).reshape(-1, rank)
 
     def left(first: int, last: int) -> np.ndarray:
         own = taken_out()[:rows] * (update.scale if start == "olora" else 1)
@@ -56,13 +56,13 @@ def as_plain(update: Update, weight: LazyTensor, *, flipped: bool) -> Update:
 
 
 def _decomposed(weight: np.ndarray, start: Start, rank: int) -> Path:
-    """A file of `[rows + columns, rank]`: the left factor of the part, above its right one transposed.
+    """A file of `[rows + columns, rank]` floats: the part's left factor, above its right one transposed.
 
     A job merges its adapter several times over, and a large weight takes seconds. The factors wait on disk,
     so that memory does not grow with the model.
     """
     digest = hashlib.sha256(np.ascontiguousarray(weight).view(np.uint8).data).hexdigest()
-    path = Path(_scratch().name, f"{start}-{rank}-{len(weight)}-{digest}.npy")
+    path = Path(_scratch().name, f"{start}-{rank}-{len(weight)}-{digest}")
     if not path.exists():
         is_turned = start == "pissa" and weight.shape[0] > weight.shape[1]
         wide = weight.T if is_turned else weight
@@ -71,7 +71,7 @@ def _decomposed(weight: np.ndarray, start: Start, rank: int) -> Path:
         else:
             basis = np.linalg.eigh(sum(block @ block.T for block in _columns(wide)))[1][:, -rank:]
         factors = [basis, np.vstack([block.T @ basis for block in _columns(wide)])]
-        np.save(path, np.vstack(factors[::-1] if is_turned else factors).astype(np.float32))
+        path.write_bytes(np.vstack(factors[::-1] if is_turned else factors).astype(_FLOAT32).tobytes())
     return path
 
 

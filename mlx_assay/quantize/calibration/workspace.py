@@ -1,6 +1,5 @@
 """What a calibration keeps on disk: its results, and enough to go on after a kill."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 
 from mlx_assay.checkpoint import LazyTensor
+from mlx_assay.checkpoint.formats.mapped import npy_tensor
 from mlx_assay.disk import write_array, written_whole
 from mlx_assay.errors import InputError
 from mlx_assay.quantize.calibration.target import Rounded, Target
@@ -61,15 +61,7 @@ class Workspace:
 
 def kept_tensors(folder: Path) -> dict[str, LazyTensor]:
     """The codes, scales and biases that `Workspace.keep` has stored, under their names in the model."""
-
-    def read(path: Path, start: int, stop: int) -> np.ndarray:
-        return np.array(np.load(path, mmap_mode="r").reshape(-1)[start:stop])
-
-    tensors = {}
-    for path in folder.glob("[!.]*.npy"):
-        array = np.load(path, mmap_mode="r")
-        tensors[path.stem] = LazyTensor(array.shape, array.dtype, partial(read, path))
-    return tensors
+    return {path.stem: npy_tensor(path) for path in folder.glob("[!.]*.npy")}
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
