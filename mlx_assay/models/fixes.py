@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, Literal
+from typing import Literal
 
 import mlx.core as mx
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from mlx_assay.checkpoint import Checkpoint, Config
 from mlx_assay.checkpoint.config import context_length
 from mlx_assay.errors import InputError
+from mlx_assay.inputs import Inputs
 from mlx_assay.models import stock
 from mlx_assay.models.family import SMALL_ERROR, Deviation
 from mlx_assay.models.mapping import MappedTensor
@@ -26,7 +27,6 @@ from mlx_assay.transforms import Transform
 
 Weights = dict[str, mx.array]
 Shapes = dict[str, tuple[int, ...]]
-Inputs = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +79,6 @@ class Fixes:
     splits: bool = False
     """As `Family.splits`."""
 
-    def regrouped(self, config: Config, inputs: Inputs) -> Inputs:
-        """The inputs that PyTorch's model takes, as mlx-vlm's takes them. No pixel and no id changes."""
-        if self.stock_inputs is None or inputs.get("pixel_values") is None:
-            return inputs
-        return self.stock_inputs(config, {name: np.asarray(value) for name, value in inputs.items()})
-
 
 def fixes_for(model_type: str) -> Fixes:
     # The type comes from a stranger's config, and must not be able to name any other module.
@@ -92,6 +86,13 @@ def fixes_for(model_type: str) -> Fixes:
         return Fixes()
     module = f"{stock.__name__}.{model_type.replace('-', '_')}"
     return importlib.import_module(module).FIXES if find_spec(module) else Fixes()
+
+
+def regrouped(config: Config, inputs: Inputs) -> Inputs:
+    """The inputs that PyTorch's model takes, as mlx-vlm's takes them. No pixel and no id changes."""
+    if inputs.get("pixel_values") is None or not (regroup := fixes_for(config["model_type"]).stock_inputs):
+        return inputs
+    return regroup(config, {name: np.asarray(value) for name, value in inputs.items()})
 
 
 def require_verifiable(config: Config) -> None:

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-Inputs = dict[str, Any]
-"""NumPy arrays: `input_ids` `[1, tokens]`, and a vision model's other inputs, of which some are lists."""
+from mlx_assay.inputs import Inputs
 
 
 class Open(NamedTuple):

@@ -5,8 +5,9 @@ import mlx.nn as nn
 from mlx_lm import load
 from mlx_lm.utils import load_model
 
+from mlx_assay.inputs import Inputs
 from mlx_assay.runtimes.layers import LoadedFolder
-from mlx_assay.runtimes.messages import Inputs, Open, Opened
+from mlx_assay.runtimes.messages import Open, Opened
 
 
 def open_folder(request: Open, trusted: bool) -> tuple[LoadedFolder, Opened]:

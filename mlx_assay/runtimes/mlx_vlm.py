@@ -9,8 +9,9 @@ import mlx.nn as nn
 import numpy as np
 from mlx_vlm import apply_chat_template, load, utils
 
+from mlx_assay.inputs import Inputs
 from mlx_assay.runtimes.layers import LoadedFolder, run_streamed
-from mlx_assay.runtimes.messages import Inputs, Open, Opened, Retrieve, run_snippet
+from mlx_assay.runtimes.messages import Open, Opened, Retrieve, run_snippet
 from mlx_assay.upstream.mlx_vlm.models import prompt_logits
 
 

@@ -6,9 +6,12 @@ A report keeps any task's loss under the name `kl`, and `--max-kl` limits it.
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from mlx_assay.errors import InputError
+
+if TYPE_CHECKING:
+    from mlx_assay.models.family import Family
 
 Grade = Literal["excellent", "good", "fair", "poor"]
 TaskName = Literal["text", "vision", "clip", "embedding", "reranking", "speech"]
@@ -143,3 +146,8 @@ SPEECH = Task(
 def task_named(name: str | None) -> Task:
     """Vision models and CLIP are graded as text is."""
     return next((task for task in (EMBEDDING, RERANKING, SPEECH) if task.name == name), TEXT)
+
+
+def stock_runtime(family: "Family") -> str | None:
+    """The package that a downloader would open this family's folders with. None if there is none."""
+    return family.runtime or task_named(family.task).runtime

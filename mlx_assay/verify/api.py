@@ -23,7 +23,7 @@ from mlx_assay.models.parts.ranges import PART_FILE
 from mlx_assay.quantize.kv.setting import check_width
 from mlx_assay.reference.cache import FROM_GPU, reference_cache
 from mlx_assay.runtimes.process import start_early
-from mlx_assay.tasks.task import task_named
+from mlx_assay.tasks.task import stock_runtime
 from mlx_assay.verify.assembly import assemble_report
 from mlx_assay.verify.checks.table import Check, run_checks
 from mlx_assay.verify.context import Context
@@ -155,8 +155,7 @@ def examine(context: Context, checks: Sequence[Check] | None = None) -> Report:
         raise InputError("This model has no tokenizer, or writes no text. Leave out --behaviour.")
     if context.settings.behaviour and context.options.stream:
         raise InputError("--behaviour reads the source for each token. Leave out --stream.")
-    family = context.pair.source.family
-    if (runtime := family.runtime or task_named(family.task).runtime) and not context.has_started:
+    if (runtime := stock_runtime(context.pair.source.family)) and not context.has_started:
         start_early(runtime, context.options.trust_remote_code)
     choose_device(lambda: model_checks([None, USUAL_PACKING], "bfloat16"))
     # The second is for the CPU, and holds nothing that a GPU computed.

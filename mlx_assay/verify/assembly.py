@@ -74,8 +74,7 @@ def assemble_report(
         report.first_divergence = Divergence(
             layer=fault.layer, module=fault.place, cause=fault.cause, kind=fault.kind
         )
-    # A task's checks stop at a lost file, before any model has run.
-    if ("run" in vars(context) or not isinstance(context, TaskContext)) and context.runs:
+    if context.has_figures:
         _add_figures(report, context, findings)
     return report
 
@@ -91,8 +90,7 @@ def _task(pair: ModelPair) -> TaskName:
 def _runtimes(context: Context, findings: Sequence[Finding], result: Verdict) -> dict[str, RuntimeVerdict]:
     """Only the runtime that a downloader would take is run. A loss past the limit fails it, and ours too."""
     pair, task = context.pair, _task(context.pair)
-    kind = task_named(task)
-    name = kind.runtime or {"text": "mlx-lm", "vision": "mlx-vlm"}.get(task)
+    kind, name = task_named(task), pair.runtime
     runs = [finding for finding in findings if finding.check == "runtimes"]
     stock = min(runs, key=lambda finding: finding.status != "failed", default=None)
     lost = next((each for each in findings if each.kind == LOSS and each.status == "failed"), None)
@@ -100,7 +98,6 @@ def _runtimes(context: Context, findings: Sequence[Finding], result: Verdict) ->
         ours = theirs = RuntimeVerdict(status="failed", detail="The folder is not the source's model.")
     else:
         assert stock
-        name = context.stock.runtime if context.stock else kind.runtime
         ours = RuntimeVerdict(status="passed", detail=f"Its float32 {kind.outputs} equal PyTorch's.")
         if long := next(
             (each for each in findings if each.check == "function" and each.status == "warning"), None

@@ -35,7 +35,7 @@ from mlx_assay.verify.harness.probes import (
     run_reference,
 )
 from mlx_assay.verify.harness.scores import summarize
-from mlx_assay.verify.harness.stock import StockRun, stock_runtime
+from mlx_assay.verify.harness.stock import StockRun
 from mlx_assay.verify.harness.tolerance import RECURRENT_SLACK, Gap, gap, gap_apart_from_ties
 from mlx_assay.verify.identity import is_copy
 from mlx_assay.verify.report.schema import (
@@ -182,7 +182,7 @@ class Context:
             self._start_stock(after)
 
     def _start_stock(self, after: "Context | None" = None) -> None:
-        if not self._stock and (runtime := stock_runtime(self.pair)):
+        if not self._stock and (runtime := self.pair.runtime):
             stock = StockRun(runtime, self.pair, self.probes, self.options, self.decode)
             stock.start(self.cache.draft(), after._stock if after else None)
             self._stock = stock
@@ -225,6 +225,11 @@ class Context:
         return self.fits and isinstance(self.run, Measurements)
 
     @property
+    def has_figures(self) -> bool:
+        """Whether the report gets the figures of the folder's model."""
+        return self.runs
+
+    @property
     def measurements(self) -> Measurements:
         if isinstance(self.run, DefinitionError):
             raise self.run
@@ -252,6 +257,12 @@ class Context:
         """Whether the stock runtime runs the folder's model, so that all its loss comes from rounding."""
         gaps = self.stock_gaps.values()
         return bool(gaps) and all(found.excess <= RECURRENT_SLACK for found in gaps)
+
+    @property
+    def takes_advice(self) -> bool:
+        """Whether other widths are worth trying. A streamed source would be fetched again for each try."""
+        is_wanted = self.options.advises and not self.options.stream
+        return is_wanted and self.is_quantized and self.stock_is_faithful
 
     @cached_property
     def as_run(self) -> Loss | None:

@@ -25,7 +25,7 @@ from mlx_assay.log import logger, notice
 if TYPE_CHECKING:
     from mlx_assay.verify import Report
 
-from mlx_assay.tasks.task import task_named
+from mlx_assay.tasks.task import stock_runtime, task_named
 from mlx_assay.workflow.goal import options_for_goal
 from mlx_assay.workflow.replacing import present_record, taken, write_in_place
 from mlx_assay.workflow.spec import Destination, FolderSpec
@@ -144,9 +144,9 @@ def _allow_search(
 def _require_reference(job: Job) -> None:
     from mlx_assay.runtimes.process import start_early
 
-    task = task_named(job.family.task)
-    task.require_extra()
-    start_early(job.family.runtime or task.runtime or "mlx-lm", job.options.trust_remote_code)
+    task_named(job.family.task).require_extra()
+    if runtime := stock_runtime(job.family):
+        start_early(runtime, job.options.trust_remote_code)
     from mlx_assay.reference.definition import require_reference
 
     require_reference(job.checkpoint, trust_remote_code=job.options.trust_remote_code)

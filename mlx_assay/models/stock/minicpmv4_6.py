@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mlx_assay.checkpoint import Config
+from mlx_assay.inputs import Inputs
 from mlx_assay.models.family import SMALL_ERROR, Deviation
-from mlx_assay.models.fixes import Fixes, Inputs
+from mlx_assay.models.fixes import Fixes
 
 
 def stock_inputs(config: Config, inputs: Inputs) -> Inputs:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from mlx_assay.checkpoint import Config
-from mlx_assay.models.fixes import Fixes, Inputs
+from mlx_assay.inputs import Inputs
+from mlx_assay.models.fixes import Fixes
 
 
 def stock_inputs(config: Config, inputs: Inputs) -> Inputs:

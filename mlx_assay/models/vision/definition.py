@@ -19,7 +19,7 @@ from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.checkpoint.text import read_json
 from mlx_assay.errors import InputError
 from mlx_assay.models.cpu_layers import expand_to_float32
-from mlx_assay.models.fixes import fixes_for
+from mlx_assay.models.fixes import fixes_for, regrouped
 from mlx_assay.upstream.mlx_vlm.models import open_definition, prompt_logits, sanitized
 from mlx_assay.upstream.transformers.source import core_name
 
@@ -35,7 +35,7 @@ def build_model(config: Config) -> nn.Module:
         def __call__(self, inputs: mx.array, cache: list[Any] | None = None, **seen: Any) -> mx.array:
             """Ids `[batch, tokens]`, with `pixel_values` and the processor's other arrays, to logits."""
             language = super().__call__ if self.language_model is self else self.language_model
-            seen = fixes.regrouped(config, seen | {"input_ids": inputs})
+            seen = regrouped(config, seen | {"input_ids": inputs})
             return prompt_logits(self, language, mx.array(seen.pop("input_ids")), cache, seen)
 
         def get_input_embeddings(self, ids: mx.array, pixels: mx.array | None = None, **seen: Any) -> Any:
@@ -92,7 +92,7 @@ def _settle_head(weights: dict[str, mx.array], names: Sequence[str]) -> None:
 def unmodified_logits(folder: Path, inputs: dict[str, np.ndarray]) -> np.ndarray:
     """Float32 logits `[batch, tokens, vocabulary]` from mlx-vlm's own class, with none of our fixes."""
     config = read_json(folder / CONFIG)
-    inputs = fixes_for(config["model_type"]).regrouped(config, inputs)
+    inputs = regrouped(config, inputs)
     try:
         model = expand_to_float32(utils.load_model(folder, lazy=True))
     except (ValueError, TypeError, KeyError, AttributeError) as error:

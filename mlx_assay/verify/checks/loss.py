@@ -49,10 +49,9 @@ def _added_by_dtype(context: Context) -> float | None:
 
 
 def _advise(context: Context, added: float | None) -> None:
-    """For a quantized folder that is fair or worse. A streamed source would be fetched again for each try."""
-    is_wanted = context.options.advises and not context.options.stream and context.is_quantized
+    """For a quantized folder that is fair or worse."""
     kl = context.as_run.kl if context.as_run else math.inf
-    if is_wanted and context.stock_is_faithful and kl > GRADES["good"]:
+    if context.takes_advice and kl > GRADES["good"]:
         is_finite = context.as_run or context.dtype.name == "float32"
         context.loss_shares, context.advice = advise(context, (added or 0) if is_finite else math.inf)
 
@@ -85,11 +84,15 @@ def _too_much(context: Context, loss: Loss, added: float) -> Finding:
         what, advice = dtype, "Use --dtype float32, which passes, or accept"
     else:
         what, advice = f"{context.stock.runtime} in {dtype}", "Accept"
-    cause = (
-        f"The conversion is right, but {what} loses too much: the KL{where} is {kl:.3g}, "
+    return Finding("failed", "loss", past_limit(what, f"KL{where}", kl, limit, advice), LOSS, kl, limit)
+
+
+def past_limit(culprit: str, measure: str, loss: float, limit: float, advice: str) -> str:
+    """Why a right conversion fails. `advice` ends in "accept", which leads to the last way out."""
+    return (
+        f"The conversion is right, but {culprit} loses too much: the {measure} is {loss:.3g}, "
         f"and the limit {limit:g}. {advice} the loss with a higher --max-kl."
     )
-    return Finding("failed", "loss", cause, LOSS, kl, limit)
 
 
 def _not_finite(context: Context) -> Finding:

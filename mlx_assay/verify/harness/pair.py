@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from mlx_assay.models.family import Role
 from mlx_assay.models.mapping import MappedTensor, in_basis, map_tensors
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.repairs import Takes
+from mlx_assay.tasks.task import stock_runtime
 from mlx_assay.transforms import Transform
 from mlx_assay.transforms.basis import BASIS, CHANGED_BASIS, Basis, basis_of
 from mlx_assay.upstream.source_text import transformers_defaults
@@ -64,6 +66,15 @@ class ModelPair:
         has_tower = any(self.role(name) == "tower" for name in self.folder.tensors)
         is_vision_model = self.source.family.runtime == "mlx-vlm" and bool(self.source.family.image_inputs)
         return is_vision_model and not has_tower and not family_for(self.folder.config).image_inputs
+
+    @cached_property
+    def runtime(self) -> str | None:
+        """The folder's stock runtime. A language model may be written as another family than its source's."""
+        if self.source.family.runtime:
+            # A config that names no family is a fault, which the checks report.
+            with suppress(InputError):
+                return stock_runtime(family_for(self.folder.config))
+        return stock_runtime(self.source.family)
 
     @property
     def weight_count(self) -> int:

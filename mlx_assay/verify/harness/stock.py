@@ -16,12 +16,13 @@ import numpy as np
 
 from mlx_assay.disk import is_metadata
 from mlx_assay.errors import InputError
+from mlx_assay.inputs import Inputs
 from mlx_assay.log import progress
-from mlx_assay.models.fixes import fixes_for
+from mlx_assay.models.fixes import regrouped
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.text.stock import build_stock_model
 from mlx_assay.reference.cache import Arrays
-from mlx_assay.runtimes.messages import DONE, Inputs, Logits, Open, Opened, Sweep, WeightWanted
+from mlx_assay.runtimes.messages import DONE, Logits, Open, Opened, Sweep, WeightWanted
 from mlx_assay.runtimes.process import CLOSING_SECONDS, RuntimeRaised, Worker, WorkerFailed, take_worker
 from mlx_assay.tasks.images import QUESTION
 from mlx_assay.tasks.probes import Probe
@@ -34,11 +35,6 @@ from mlx_assay.verify.report.schema import is_model_file
 
 _TO_FLOAT32 = (("bfloat16", "float16"), "float32")
 _SAMPLE_CHARACTERS = 300
-
-
-def stock_runtime(pair: ModelPair) -> str | None:
-    """The runtime that a downloader would open the folder with. None if no runtime has its family."""
-    return family_for(pair.folder.config).runtime if pair.predicts_tokens else None
 
 
 def sample_text() -> str:
@@ -91,8 +87,7 @@ class StockRun:
         """In the form that the runtime's model takes."""
         if probe is self.own_image or self.runtime != "mlx-vlm":
             return probe.inputs
-        config = self.pair.folder.config
-        return fixes_for(config["model_type"]).regrouped(config, probe.inputs)
+        return regrouped(self.pair.folder.config, probe.inputs)
 
     def _opening(self) -> Open:
         if self.runtime == "mlx-vlm" and not is_installed():

@@ -8,6 +8,7 @@ from mlx_assay.checkpoint.formats.sentence import PIPELINE
 from mlx_assay.checkpoint.reader import CONFIG
 from mlx_assay.runtimes.process import WorkerFailed
 from mlx_assay.verify.checks.config import is_inert
+from mlx_assay.verify.checks.loss import past_limit
 from mlx_assay.verify.checks.table import CHECKS, Check
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.config import ABSENT, described, differing_keys, value_at
@@ -99,8 +100,7 @@ def _loss(context: TaskContext) -> Iterator[Finding]:
         )
         yield Finding("failed", "loss", cause, LOSS)
         return
-    is_wanted = context.options.advises and not context.options.stream and context.is_quantized
-    if is_wanted and context.stock_is_faithful and loss.kl > min(task.grades["good"], limit):
+    if context.takes_advice and loss.kl > min(task.grades["good"], limit):
         context.advice = better_flags(context, loss.kl)
     if loss.passed:
         yield Finding("passed", "loss", f"The {task.loss} is {loss.kl:.3g}.", LOSS, loss.kl, limit, task.loss)
@@ -109,9 +109,6 @@ def _loss(context: TaskContext) -> Iterator[Finding]:
         way_out = f"Convert with `{shlex.join(context.advice[0].flags)}`"
     else:
         way_out = "Try more bits or --effort normal" if context.is_quantized else "Use --dtype float32"
-    cause = (
-        f"The conversion is right, but {'quantization' if context.is_quantized else dtype} loses too much: "
-        f"the {task.loss} is {loss.kl:.3g}, and the limit {limit:g}. "
-        f"{way_out}, or accept the loss with a higher --max-kl."
-    )
+    culprit = "quantization" if context.is_quantized else dtype
+    cause = past_limit(culprit, task.loss, loss.kl, limit, f"{way_out}, or accept")
     yield Finding("failed", "loss", cause, LOSS, loss.kl, limit, task.loss)

@@ -77,6 +77,11 @@ class TaskContext(Context, ABC):
     def has_started(self) -> bool:
         return self._answers is not None
 
+    @property
+    def has_figures(self) -> bool:
+        """A task's checks stop at a lost file, before any model has run."""
+        return self.has_started and self.runs
+
     def start_if_small(self, after: Context | None = None) -> None:
         """In a set, each folder's runtime starts with its own checks."""
 

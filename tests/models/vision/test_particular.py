@@ -14,7 +14,7 @@ from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.errors import InputError
 from mlx_assay.models import load_model
-from mlx_assay.models.fixes import fixes_for
+from mlx_assay.models.fixes import regrouped
 from mlx_assay.models.layouts import lenient_sanitize
 from mlx_assay.models.registry import family_for
 from mlx_assay.models.vision.stock import stock_logits
@@ -115,7 +115,7 @@ def test_muse_sparks_patches_become_the_pictures_that_its_tower_cuts_alike():
     tower, grids = VisionModel(VisionConfig.from_dict(sizes)), np.array([[1, 2, 4], [1, 6, 2]])
     patches = np.tile(np.random.default_rng(0).normal(size=(20, 3 * 14 * 14)).astype(np.float32), 2)
     inputs = {"input_ids": tiny.IDS, "pixel_values": patches, "image_grid_thw": grids}
-    pictures = fixes_for("muse_spark").regrouped({"vision_config": sizes}, inputs)["pixel_values"]
+    pictures = regrouped({"model_type": "muse_spark", "vision_config": sizes}, inputs)["pixel_values"]
     whole = mx.concatenate([tower(mx.array(picture)) for picture in pictures])
     assert mx.allclose(whole, tower(mx.array(patches), grids), atol=1e-5)
 
