@@ -13,11 +13,13 @@ import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
 
+from mlx_assay.inputs import Inputs
 from mlx_assay.reference.turns import Turns
-from mlx_assay.runtimes.messages import Inputs, Sweep
+from mlx_assay.runtimes.messages import Sweep
 from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
 from mlx_assay.upstream.mlx.cpu_products import quick_products
+from mlx_assay.upstream.mlx_vlm.scratch import forget
 
 # Embeddings of more bytes than this are worth a second load, which frees them while the layers run.
 _LARGE = 1 << 27
@@ -145,6 +147,7 @@ class _Layers:
         self._turns.need(path)
         output = block(*args, **kwargs)
         mx.eval(output)
+        forget([*args, *kwargs.values()])
         return last_positions(output, args, *_KEPT.get()) if [path] == self._decoder[-1:] else output
 
     def _load(self, path: str) -> None:

@@ -15,6 +15,7 @@ import mlx.nn as nn
 from mlx_vlm import utils
 
 from mlx_assay.errors import InputError
+from mlx_assay.upstream.mlx_vlm.scratch import scratch_cache
 
 _PARTS = {"vision": "VisionModel", "text": "LanguageModel", "audio": "AudioModel"}
 
@@ -89,11 +90,8 @@ def prompt_logits(
 ) -> mx.array:
     """`[batch, tokens, vocabulary]`. Like `generate`, this skips the model's own `__call__`, which varies."""
     seen = {name: _in_mlx(value) for name, value in seen.items() if value is not None}
-    # `generate` always gives a cache. Without one, Gemma 3n's layers share no keys and values, and those of
-    # DeepSeek-V4 see the compressed keys of later tokens.
-    shares_keys = hasattr(getattr(language, "model", None), "layer_idx_to_cache_idx")
-    if cache is None and (shares_keys or getattr(language, "model_type", None) == "deepseek_v4"):
-        cache = model.language_model.make_cache()
+    # Without a cache, some models compute another function: they share no keys, or see later tokens.
+    cache = scratch_cache(model.language_model) if cache is None else cache
     carried = getattr(cache[0], "carried", None) if cache else None
     if carried is not None and not seen:
         return language(ids, cache=cache, **carried).logits
@@ -105,7 +103,7 @@ def prompt_logits(
             "This is an encoder-decoder model. Convert it with --no-verify, and run it in mlx-vlm."
         )
     # These count from 0, whereas a saved prompt's cache starts later and a padded row's earlier.
-    offsets = [layer.offset for layer in cache or () if hasattr(layer, "offset")]
+    offsets = [layer.offset for layer in cache if hasattr(layer, "offset")]
     if offsets and "position_ids" in seen:
         seen["position_ids"] = seen["position_ids"] + mx.array(offsets[0]).reshape(-1, 1)
     output = language(ids, cache=cache, **seen)

@@ -151,10 +151,10 @@ class _Suspects:
         if call.path in self.blocks:
             names = [name for name in self.quantized if runner.layout.block_of(name) == call.path]
             with runner.holding(names, self.context.pair.read_original):
-                exact, errors = np.array(first_array(call.run())), {}
+                exact, errors = np.array(first_array(call.rehearse())), {}
                 for name in names:
                     runner.assign([name], self.read)
-                    errors[name] = float(np.square(np.asarray(first_array(call.run())) - exact).sum())
+                    errors[name] = float(np.square(np.asarray(first_array(call.rehearse())) - exact).sum())
                     runner.assign([name], self.context.pair.read_original)
             self.errors[call.path] = errors
         return call.run()

@@ -19,6 +19,7 @@ from mlx_assay.runtimes.layers import block_lists, last_positions
 from mlx_assay.tasks.probes import Probe
 from mlx_assay.upstream.mlx.compiling import uncompiled
 from mlx_assay.upstream.mlx.cpu_attention import quick_attention
+from mlx_assay.upstream.mlx_vlm.scratch import forget, spare
 from mlx_assay.verify.harness.definition import DefinitionError, in_definition, in_our_code
 
 T = TypeVar("T")
@@ -45,6 +46,11 @@ class Call:
     def run(self) -> Any:
         with in_definition():
             return self.function(*self.args, **self.kwargs)
+
+    def rehearse(self) -> Any:
+        """As `run`, but the prompt's cache stays as it was, so that the call can be made again."""
+        kwargs = {name: spare(given) for name, given in self.kwargs.items()}
+        return replace(self, args=tuple(map(spare, self.args)), kwargs=kwargs).run()
 
     def fed(self, value: np.ndarray) -> "Call":
         """The same call with another input of the same size."""
@@ -201,6 +207,7 @@ class StreamedModel:
         self._turns.need(path)
         output = _TAP.get()(Call(path, function, args, kwargs))
         mx.eval(output)
+        forget([*args, *kwargs.values()])
         return output
 
 

@@ -147,7 +147,7 @@ class _Trial:
             return call.run()
 
         with tapped(undoing):
-            return np.asarray(first_array(self._call.run()))
+            return np.asarray(first_array(self._call.rehearse()))
 
 
 def _same(got: np.ndarray, wanted: np.ndarray) -> bool:
