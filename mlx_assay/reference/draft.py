@@ -24,11 +24,36 @@ from mlx_assay.reference.short_model import short_model
 from mlx_assay.upstream.transformers.classes import parsed_config
 from mlx_assay.upstream.transformers.drafts import head_output, loaded_head
 
-_JOINED_SO = re.compile(
-    r"qwen3_5(_moe)?(_text)?|qwen3_next|mellum|nemotron_h|bailing_hybrid|glm_moe_dsa|glm5_next"
-    r"|granite_docling|deepseek_v4"
-)
-_IN_TRANSFORMERS = re.compile(r"qwen4_(moe|exp)(_text)?|inkling_mm_model")
+
+class _Kind(NamedTuple):
+    """How a family's head differs from DeepSeek-V3's."""
+
+    in_transformers: bool = False
+    """Whether transformers' own head is run, in place of our joining."""
+    is_chain: bool = False
+    """Whether there is a head for each of `num_mtp_layers`, and not just one."""
+    stream_mixers: tuple[str, ...] = ("hyper_connection_mixer",)
+    """The decoder's modules, if it has them, that make one state of its streams. The head skips them."""
+    hides_first_embedding: bool = False
+    """Whether, as mlx-vlm defines it, the head does not see a text's first embedding."""
+    undeclared_layers: tuple[str, ...] = ()
+    """The kinds of its layers, where transformers has these but declares a head only for a sibling family."""
+    model_norm: str | None = None
+    """The weight of the model's final norm, where mlx-vlm puts that between the head and the output head."""
+
+
+_KINDS = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), _Kind()),
+    **dict.fromkeys(("bailing_hybrid", "glm_moe_dsa", "mellum", "nemotron_h"), _Kind()),
+    "deepseek_v4": _Kind(stream_mixers=("hc_head", "norm")),
+    "glm5_next": _Kind(hides_first_embedding=True),
+    "granite_docling": _Kind(is_chain=True),
+    "inkling_mm_model": _Kind(in_transformers=True, is_chain=True, model_norm="model.llm.norm.weight"),
+    **dict.fromkeys(("qwen4_moe", "qwen4_moe_text"), _Kind(in_transformers=True)),
+    **dict.fromkeys(
+        ("qwen4_exp", "qwen4_exp_text"), _Kind(in_transformers=True, undeclared_layers=("indexed_attention",))
+    ),
+}
 _OWN_PARTS = {
     "embedding": r"\.(pre_fc_norm_embedding|enorm)\.weight$",
     "hidden": r"\.(pre_fc_norm_hidden|hnorm)\.weight$",
@@ -52,17 +77,24 @@ Link = Callable[[Sequence[HeadInputs]], list[np.ndarray]]
 
 
 def knows_head(checkpoint: Checkpoint) -> bool:
-    model_type = checkpoint.config["model_type"]
     # A DSpark head drafts a block at once, from the states of several layers. Only mlx-vlm defines one.
-    if checkpoint.config.get("dspark_target_layer_ids"):
-        return False
-    return bool(_IN_TRANSFORMERS.fullmatch(model_type) or _JOINED_SO.fullmatch(model_type))
+    return checkpoint.config["model_type"] in _KINDS and not checkpoint.config.get("dspark_target_layer_ids")
+
+
+def _kind_of(checkpoint: Checkpoint) -> _Kind:
+    return _KINDS[checkpoint.config["model_type"]]
+
+
+def _chain_length(checkpoint: Checkpoint) -> int:
+    if not _kind_of(checkpoint).is_chain:
+        return 1
+    return parsed_config(checkpoint.config).get_text_config().num_mtp_layers or 1
 
 
 def head_inputs(model: Reference, texts: Sequence[np.ndarray]) -> list[HeadInputs]:
     """`texts` are token ids. They share one pass through the model."""
-
     decoder = model.model.get_decoder()
+    mixers = _KINDS.get(decoder.config.model_type, _Kind()).stream_mixers
 
     def run(text: np.ndarray) -> HeadInputs:
         ids = torch.tensor(text[None], device=model.device)
@@ -71,16 +103,9 @@ def head_inputs(model: Reference, texts: Sequence[np.ndarray]) -> list[HeadInput
         return HeadInputs(embeddings[:, 1:].cpu().numpy(), states.flatten(2).cpu().numpy())
 
     with ExitStack() as stack:
-        for module in _after_streams(decoder):
+        for module in (getattr(decoder, name) for name in mixers if hasattr(decoder, name)):
             stack.enter_context(module.register_forward_hook(lambda _, inputs, __: inputs[0]))
         return model.run([partial(run, text) for text in texts])
-
-
-def _after_streams(decoder: torch.nn.Module) -> list[torch.nn.Module]:
-    """The modules that make one state of a model's streams, if its head reads the streams themselves."""
-    if decoder.config.model_type == "deepseek_v4":
-        return [decoder.hc_head, decoder.norm]
-    return [decoder.hyper_connection_mixer] if hasattr(decoder, "hyper_connection_mixer") else []
 
 
 def best_tokens(model: Reference, states: np.ndarray) -> np.ndarray:
@@ -98,7 +123,7 @@ def best_tokens(model: Reference, states: np.ndarray) -> np.ndarray:
 
 def head_states(checkpoint: Checkpoint, inputs: Sequence[HeadInputs]) -> list[np.ndarray]:
     """What the source's head gives the shared output head, in float32."""
-    if _IN_TRANSFORMERS.fullmatch(checkpoint.config["model_type"]):
+    if _kind_of(checkpoint).in_transformers:
         return states_by_transformers(checkpoint, inputs)
     return _chained(
         [partial(_joined_states, checkpoint, head) for head in _chained_heads(checkpoint)], inputs
@@ -121,12 +146,12 @@ def _chained(links: Sequence[Link], inputs: Sequence[HeadInputs]) -> list[np.nda
 
 
 def _chained_heads(checkpoint: Checkpoint) -> Iterator[dict[str, LazyTensor]]:
-    """Granite Docling has a head in each of its `mtp.layers`. Other families have one."""
+    """A chain has a head in each of its `mtp.layers`."""
     head = {name: tensor for name, tensor in checkpoint.tensors.items() if is_draft(name, checkpoint.config)}
-    if checkpoint.config["model_type"] != "granite_docling":
+    if not _kind_of(checkpoint).is_chain:
         yield head
         return
-    for link in range(checkpoint.config["text_config"]["num_mtp_layers"]):
+    for link in range(_chain_length(checkpoint)):
         yield {name: tensor for name, tensor in head.items() if name.startswith(f"mtp.layers.{link}.")}
 
 
@@ -153,8 +178,7 @@ def _joined_states(
 
     def run(given: HeadInputs) -> np.ndarray:
         embeddings = given.embeddings.copy()
-        # As mlx-vlm defines this head, it does not see a text's first embedding.
-        if checkpoint.config["model_type"] == "glm5_next":
+        if _kind_of(checkpoint).hides_first_embedding:
             embeddings[:, 0] = 0
         embedded = normed(embeddings, "embedding")
         if "stream projection" in own:
@@ -178,13 +202,11 @@ def _decoded(decoder: torch.nn.Module, joined: torch.Tensor) -> torch.Tensor:
 
 def states_by_transformers(checkpoint: Checkpoint, inputs: Sequence[HeadInputs]) -> list[np.ndarray]:
     """As `head_states`, from transformers' own head."""
-    is_inkling = checkpoint.config["model_type"] == "inkling_mm_model"
-    depth = parsed_config(checkpoint.config).get_text_config().num_mtp_layers or 1 if is_inkling else 1
+    kind, depth = _kind_of(checkpoint), _chain_length(checkpoint)
     # Some configs leave out that there is a head, or count it under another name.
     config = with_setting(checkpoint.config, "num_mtp_layers", depth)
-    # transformers has the layers of Qwen4-Exp's head, and declares a head only for its sibling Qwen4-MoE.
-    if is_undeclared := config["model_type"].startswith("qwen4_exp"):
-        config = with_setting(config, "mtp_layer_types", ["indexed_attention"])
+    if kind.undeclared_layers:
+        config = with_setting(config, "mtp_layer_types", list(kind.undeclared_layers))
     checkpoint = replace(checkpoint, config=config)
     head = loaded_head(
         build_skeleton(checkpoint, None, trust_remote_code=False),
@@ -192,18 +214,17 @@ def states_by_transformers(checkpoint: Checkpoint, inputs: Sequence[HeadInputs])
         [name for name in checkpoint.tensors if is_draft(name, checkpoint.config)],
         lambda name: torch.tensor(checkpoint.tensors[name].read().astype(np.float32)),
     )
-    # So the joining is mlx-vlm's, in which one norm covers all the streams.
-    if is_undeclared:
+    # An undeclared head is joined as in mlx-vlm, where one norm covers all the streams.
+    if kind.undeclared_layers:
         head.layers[0].hnorm.group_size = None
 
     def link(index: int, texts: Sequence[HeadInputs]) -> list[np.ndarray]:
         return [head_output(head, index, *map(torch.tensor, given)).numpy() for given in texts]
 
     states = _chained([partial(link, index) for index in range(depth)], inputs)
-    if not is_inkling:
+    if kind.model_norm is None:
         return states
-    # mlx-vlm puts the model's final norm between these and the output head.
-    weight = checkpoint.tensors["model.llm.norm.weight"].read().astype(np.float32)
+    weight = checkpoint.tensors[kind.model_norm].read().astype(np.float32)
     return [
         weight * own / np.sqrt(np.mean(own**2, -1, keepdims=True) + head.config.rms_norm_eps)
         for own in states
