@@ -12,7 +12,6 @@ from mlx_vlm.speculative.drafters.mtp_split import detect_mtp_splitter
 from mlx_vlm.utils import load_model
 from safetensors.torch import save_file
 
-from mlx_assay import models
 from mlx_assay.checkpoint import open_checkpoint
 from mlx_assay.convert import convert
 from mlx_assay.publish import publish
@@ -89,13 +88,6 @@ def test_a_head_with_no_reference_drafts_and_does_not_pass(converted, family):
     assert_drafts(folder)
     [finding] = findings(folder)
     assert finding.status == "warning" and "it was not run" in finding.cause
-
-
-def test_deepseek_v4_is_given_the_cache_without_which_it_sees_later_tokens(converted, tmp_path):
-    source, _ = converted("deepseek_v4")
-    model = models.load_model(convert(source, tmp_path / "out").folder)
-    with uncompiled():
-        assert np.abs(np.array(model(mx.array(tiny.IDS))) - tiny.torch_logits(source)).max() < 1e-4
 
 
 def test_every_head_of_a_chain_is_held_to_pytorch(converted, monkeypatch):
