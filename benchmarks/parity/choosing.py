@@ -9,7 +9,6 @@ python -m benchmarks.parity.choosing WORK set                 --bits 4,6,8 besid
 import argparse
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from pathlib import Path
 from time import perf_counter
 from unittest import mock
 
+from benchmarks.speed.conversion import measure
 from mlx_assay.cli import cli
 from mlx_assay.convert import convert
 from mlx_assay.convert.record import read_record
@@ -96,21 +96,15 @@ def _empty_cache() -> Iterator[None]:
         yield
 
 
-def _seconds(command: list[str]) -> float:
-    start = perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    return perf_counter() - start
-
-
 def one_set(work: Path, models: list[str]) -> None:
     [model] = models or [SMOL]
     command, widths = [sys.executable, "-m", "mlx_assay", "convert", model, "--bits"], ("4", "6", "8")
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as root:
         with _empty_cache():
-            together = _seconds([*command, ",".join(widths), "-o", f"{root}/set"])
+            together, _ = measure([*command, ",".join(widths), "-o", f"{root}/set"])
         with _empty_cache():
-            apart = [_seconds([*command, bits, "-o", f"{root}/{bits}"]) for bits in widths]
+            apart = [measure([*command, bits, "-o", f"{root}/{bits}"])[0] for bits in widths]
         same = [
             read_record(Path(root, bits)).tensors
             == read_record(next(Path(root, "set").glob(f"*-{bits}bit"))).tensors
