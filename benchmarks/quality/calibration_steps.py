@@ -20,8 +20,8 @@ from benchmarks.quality.scoring import Scorer, folder_weights
 from benchmarks.quality.size_against_loss import download_source
 from mlx_assay.convert import calibrated, convert
 from mlx_assay.quantize import asymmetric, gptq, grids
+from mlx_assay.quantize.calibration.effort import EFFORTS, NORMAL
 from mlx_assay.quantize.calibration.text import token_windows
-from mlx_assay.quantize.effort import EFFORTS, NORMAL
 from mlx_assay.quantize.hessian import INPUT_DAMPING
 
 WINDOWS = 16
@@ -30,7 +30,7 @@ WINDOWS = 16
 def full_range(weights: torch.Tensor, shares: torch.Tensor, *_: object) -> tuple[torch.Tensor, ...]:
     low, high = weights.aminmax(dim=1, keepdim=True)
     scales, biases = (part.bfloat16().float() for part in ((high - low) / 15, low))
-    return grids._round_columns(grids._places(weights, scales, biases), shares, 15), scales, biases
+    return grids._round_columns(grids.places_on(weights, scales, biases), shares, 15), scales, biases
 
 
 LEFT_OUT = {

@@ -26,10 +26,10 @@ from mlx_assay.quantize.basis.learn import Floats
 from mlx_assay.quantize.basis.links import Links, find_links
 from mlx_assay.quantize.calibrate import quantize_model
 from mlx_assay.quantize.calibration.duration import expected_seconds, in_words
+from mlx_assay.quantize.calibration.effort import EFFORTS, Effort
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW, read_passages, token_windows
 from mlx_assay.quantize.calibration.workspace import kept_tensors
-from mlx_assay.quantize.effort import EFFORTS, Effort
 from mlx_assay.quantize.self_check import on_calibration_device
 from mlx_assay.quantize.tasks.stacks import Stack, task_stacks
 from mlx_assay.reference.definition import as_pytorch_types_it

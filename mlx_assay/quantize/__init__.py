@@ -2,7 +2,7 @@
 
 - `width`: how MLX stores a quantized weight.
 - `rtn`: round to nearest, the default.
-- `calibrate`: the calibrated method, built from `hessian`, `fisher` and `gptq`.
+- `calibrate`: the calibrated method, built from `hessian`, `fisher`, `gptq` and `admm`.
 - `sensitivity` and `allocation`: mixed precision within a budget.
 - `basis/`: the changes of basis of `--effort high`.
 - `calibration/`: the text and the machinery that runs the source.

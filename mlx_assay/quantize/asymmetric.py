@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mlx_assay.quantize.admm import Spectrum, refine
+from mlx_assay.quantize.calibration.effort import Effort
 from mlx_assay.quantize.calibration.matmuls import (
     Interceptor,
     Matmul,
@@ -23,7 +25,6 @@ from mlx_assay.quantize.calibration.matmuls import (
 from mlx_assay.quantize.calibration.replay import Replay
 from mlx_assay.quantize.calibration.structure import Stage, find_remainder, find_stages, find_writers
 from mlx_assay.quantize.calibration.target import Rounded, Target
-from mlx_assay.quantize.effort import Effort
 from mlx_assay.quantize.gptq import round_weights
 from mlx_assay.quantize.hessian import INPUT_DAMPING, OUTPUT_DAMPING, Hessian
 from mlx_assay.reference.turns import Turns
@@ -243,6 +244,7 @@ class _Fit:
                     group_size = target.width.group_size
                     cholesky = self._inputs.cholesky(experts, INPUT_DAMPING, group_size)
                     slopes = cholesky.divide(self._misses[experts]).mul_(CORRECTION)
+                    spectrum = Spectrum.of(cholesky) if effort.block_steps else None
                 weights = target.read(experts, block.device)
                 if self._writer:
                     weights += slopes[:, self._writer.rows[target.name]]
@@ -252,6 +254,9 @@ class _Fit:
                 damping = OUTPUT_DAMPING._replace(mean=effort.output_floor)
                 outputs = factor.cholesky(experts, damping) if factor else None
                 rounded = round_weights(weights, cholesky, outputs, target.width, target.dtype, effort)
+                if spectrum:
+                    rows, steps = Spectrum.of(outputs) if outputs else None, effort.block_steps
+                    rounded = refine(weights, rounded, spectrum, rows, target.width, target.dtype, steps)
                 results[target.name].append(rounded)
                 for expert, values in enumerate(rounded.values(), experts.start):
                     if matmul := matmuls.get((target.name, expert)):

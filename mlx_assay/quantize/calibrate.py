@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 
 from mlx_assay.devices.torch_operations import spot_checks
+from mlx_assay.quantize.admm import Spectrum, refine
 from mlx_assay.quantize.asymmetric import quantize_block
+from mlx_assay.quantize.calibration.effort import NORMAL, Effort
 from mlx_assay.quantize.calibration.replay import Examples, Replay
-from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
+from mlx_assay.quantize.calibration.target import Rounded, Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
-from mlx_assay.quantize.effort import NORMAL, Effort
-from mlx_assay.quantize.fisher import Ends, HeadFisher, block_factors
+from mlx_assay.quantize.fisher import EmbeddingFactors, Ends, HeadFisher, block_factors
 from mlx_assay.quantize.gptq import round_weights
 from mlx_assay.quantize.hessian import TABLE_DAMPING, Hessian
 from mlx_assay.quantize.one_pass import quantized_afterwards
@@ -29,6 +30,8 @@ from mlx_assay.reference.model import Reference
 
 # The share of the time that each pass takes.
 _FORWARD, _BACKWARD, _QUANTIZING = 0.2, 0.2, 0.6
+# This many steps of ADMM make the last pass twice as long.
+_DOUBLING_STEPS = 30
 # With one pass, the share that the blocks take. The tables take the rest.
 _BLOCKS = 0.9
 
@@ -58,7 +61,8 @@ def quantize_model(
     # A step is a block of the backward pass, or the tables, or a block of the last pass.
     done, states = work.load("position") or (0, None)
     count = max(len(reference.blocks), 1)
-    shares = [*[_BACKWARD / count] * count, 0, *[_QUANTIZING / count] * count]
+    quantizing = _QUANTIZING * (1 + effort.block_steps / _DOUBLING_STEPS)
+    shares = [*[_BACKWARD / count] * count, 0, *[quantizing / count] * count]
     left = _FORWARD + sum(shares[done:])
     with checked:
         replay = Replay(reference, examples, work, lambda share: advance(_FORWARD * share / left))
@@ -124,18 +128,34 @@ def _quantize_tables(
 ) -> list[Tensor]:
     """Quantize the embedding and the head. The result is the first block's input in the quantized model."""
     stream = [hidden.float() for hidden in replay.inputs(replay.layers[0])] if gradients else []
-    for target, columns, _, gain in ends.tables(targets, gradients):
-        assert target.width
-        cholesky = columns.cholesky(slice(0, 1), TABLE_DAMPING, target.width.group_size)
+    for table in ends.tables(targets, gradients):
         results = []
-        for rows in slabs(*target.shape[1:]):
-            weights = target.read_rows(rows.start, rows.stop, replay.reference.device)
-            results.append(round_weights(weights[None], cholesky, None, target.width, target.dtype, effort))
-            if gain:
-                errors = results[-1].values()[0] - weights
+        for rows, weights, rounded in _rounded_slabs(table, effort):
+            results.append(rounded)
+            if table.gain:
+                errors = rounded.values()[0] - weights
                 for batch, hidden in zip(replay.batches, stream, strict=True):
                     ids = batch["input_ids"]
                     here = (rows.start <= ids) & (ids < rows.stop)
-                    hidden[here] += gain * errors[ids[here] - rows.start]
-        work.keep(target, results)
+                    hidden[here] += table.gain * errors[ids[here] - rows.start]
+        work.keep(table.target, results)
     return stream
+
+
+def _rounded_slabs(table: EmbeddingFactors, effort: Effort) -> Iterator[tuple[slice, Tensor, Rounded]]:
+    """Each run of a table's rows, with its weights and their codes."""
+    target, width, dtype = table.target, table.target.width, table.target.dtype
+    assert width
+    cholesky = table.columns.cholesky(slice(0, 1), TABLE_DAMPING, width.group_size)
+    dearest = table.rows.cpu().topk(int(effort.table_share * len(table.rows))).indices.sort().values
+    spectrum = Spectrum.of(cholesky) if len(dearest) else None
+    for rows in slabs(*target.shape[1:]):
+        weights = target.read_rows(rows.start, rows.stop, cholesky.costs.device)
+        rounded = round_weights(weights[None], cholesky, None, width, dtype, effort)
+        chosen = (dearest[(rows.start <= dearest) & (dearest < rows.stop)] - rows.start).to(weights.device)
+        if spectrum and len(chosen):
+            start = Rounded(*(part[:, chosen] for part in rounded))
+            refined = refine(weights[None, chosen], start, spectrum, None, width, dtype, effort.table_steps)
+            for part, better in zip(rounded, refined, strict=True):
+                part[:, chosen] = better
+        yield rows, weights, rounded

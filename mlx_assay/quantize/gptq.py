@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mlx_assay.quantize.calibration.effort import NORMAL, Effort
 from mlx_assay.quantize.calibration.target import Rounded
-from mlx_assay.quantize.effort import NORMAL, Effort
 from mlx_assay.quantize.grids import round_group
 from mlx_assay.quantize.width import Width
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.kernels import load_kernel
-from mlx_assay.quantize.effort import Effort
+from mlx_assay.quantize.calibration.effort import Effort
 
 # How far each end of a group's range may move in, in steps of its grid.
 _LEAST_CLIP, _MOST_CLIP = -0.2, 0.9
@@ -96,10 +96,10 @@ def _with_torch(
     roots, (below, above) = costs.sqrt(), clips.T[..., None]
     low, high = weights.amin(1, keepdim=True), weights.amax(1, keepdim=True)
     scales, biases = (high - low) * ((1 - below - above) / top_code), torch.addcmul(low, below, high - low)
-    codes = _places(weights, scales, biases).round_().clamp_(0, top_code)
+    codes = places_on(weights, scales, biases).round_().clamp_(0, top_code)
     grids = _fit(codes, weights, roots.diag_embed(), dtype)
     best = grids.losses.topk(finalists, 2, largest=False).indices
-    places = _places(weights, grids.scales.gather(2, best), grids.biases.gather(2, best))
+    places = places_on(weights, grids.scales.gather(2, best), grids.biases.gather(2, best))
     codes = _round_columns(places, shares, top_code)
     grids = _fit(codes, weights, roots[..., None] * shares.mT, dtype)
     best = grids.losses.min(2, keepdim=True).indices
@@ -107,7 +107,7 @@ def _with_torch(
     return codes[:, :, 0], grids.scales.gather(2, best)[:, :, 0], grids.biases.gather(2, best)[:, :, 0]
 
 
-def _places(weights: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
+def places_on(weights: Tensor, scales: Tensor, biases: Tensor) -> Tensor:
     """Where each weight lies on each grid, in steps. A group of equal weights has a scale of zero."""
     return (weights - biases).mul_(scales.reciprocal().nan_to_num_(posinf=0, neginf=0))
 

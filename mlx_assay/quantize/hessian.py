@@ -16,7 +16,7 @@ from mlx_assay.quantize.calibration.target import slabs
 from mlx_assay.quantize.gptq import Cholesky
 
 # G is kept in blocks of at most this many rows, so that it is smaller than the weight.
-_MAX_CHUNK = 1024
+MAX_CHUNK = 1024
 # Each expert's sample is padded with this many tokens a dimension from all the experts.
 _PRIOR = 0.5
 # On a CPU, a symmetric product is taken in up to this many panels of at least this many rows.
@@ -61,7 +61,7 @@ class Hessian:
 
     @classmethod
     def for_outputs(cls, experts: int, rows: int, device: torch.device) -> "Hessian":
-        size = max(size for size in range(1, _MAX_CHUNK + 1) if rows % size == 0)
+        size = max(size for size in range(1, MAX_CHUNK + 1) if rows % size == 0)
         return cls.empty(experts, rows // size, size, device)
 
     def add(self, expert: int, vectors: Tensor) -> None:

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 import torch
 from torch import Tensor
 
+from mlx_assay.quantize.calibration.effort import Effort
 from mlx_assay.quantize.calibration.matmuls import Group, Interceptor, Matmul, multiply, narrowed
 from mlx_assay.quantize.calibration.target import Rounded, Target
-from mlx_assay.quantize.effort import Effort
 from mlx_assay.quantize.gptq import round_weights
 from mlx_assay.quantize.hessian import INPUT_DAMPING, Hessian
 

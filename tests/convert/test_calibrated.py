@@ -19,6 +19,7 @@ from mlx_assay.errors import InputError
 from mlx_assay.models.family import block_number
 from mlx_assay.publish import publish
 from mlx_assay.quantize import calibrate
+from mlx_assay.quantize.calibration import effort
 from mlx_assay.quantize.calibration.text import read_passages
 from mlx_assay.quantize.calibration.workspace import Workspace
 from mlx_assay.transforms.basis import BASIS, STREAM, encode_basis, read_basis
@@ -35,6 +36,7 @@ PROSE = max(
 def brief_learning(monkeypatch):
     monkeypatch.setattr("mlx_assay.quantize.basis.learn._SWEEPS", 2)
     monkeypatch.setattr("mlx_assay.quantize.basis.ranges._MIXING_STEPS", 30)
+    monkeypatch.setitem(effort.EFFORTS, "high", effort.HIGH._replace(block_steps=40, table_steps=40))
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +80,21 @@ def test_calibration_loses_far_less_in_the_same_bytes(model_type, config, text, 
     losses = kl(source, plain.folder, low.folder, normal.folder, high.folder)
     assert losses[2] < 0.4 * losses[0]
     assert losses[3] < losses[2] < losses[1] < 0.6 * losses[0]
+
+
+@pytest.mark.parametrize("change", [{"table_share": 1}, {"block_steps": 60}])
+def test_admm_rounds_again_what_the_effort_names(change, llama, text, tmp_path, monkeypatch):
+    def made(name, **more):
+        monkeypatch.setitem(effort.EFFORTS, "normal", effort.NORMAL._replace(**{"table_share": 0} | more))
+        folder = convert(llama, tmp_path / name, bits=3, effort="normal", calibration=text).folder
+        assert kl(llama, folder)[0] < 0.4 * plain
+        return load_file(folder / "model.safetensors")
+
+    [plain] = kl(llama, convert(llama, tmp_path / "plain", bits=3).folder)
+    before, after = made("before"), made("after", **change)
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert any("layers.0.mlp" in name for name in changed)
+    assert ("lm_head.weight" in changed) == ("table_share" in change)
 
 
 def test_a_stopped_run_goes_on_to_the_same_bytes(llama, calibrated, text, tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ BUDGET = {"bpw": 4.5}
 @pytest.fixture(scope="module", autouse=True)
 def few_calls():
     """The stand-in sees every call, and GPTQ's calls grow with its blocks of rows."""
-    with mock.patch("mlx_assay.quantize.effort.Effort.row_blocks", (1 / 4, 1)):
+    with mock.patch("mlx_assay.quantize.calibration.effort.Effort.row_blocks", (1 / 4, 1)):
         yield
 
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from mlx_assay.convert.api import plan_job
 from mlx_assay.convert.calibrated import targets
 from mlx_assay.convert.options import Options
+from mlx_assay.quantize.admm import Spectrum
 from mlx_assay.quantize.calibrate import quantize_model
 from mlx_assay.quantize.calibration import matmuls
 from mlx_assay.quantize.sensitivity import measure
@@ -35,7 +36,9 @@ class Trace(TorchDispatchMode):
         frame = sys._getframe(1)
         while frame.f_back and not frame.f_globals["__name__"].startswith("mlx_assay."):
             frame = frame.f_back
-        self.operations.add(func)
+        # All that `Spectrum.of` computes is on copies that it has moved to the CPU.
+        if frame.f_code is not Spectrum.of.__code__:
+            self.operations.add(func)
         if args and torch.is_tensor(args[0]) and not args[0].is_contiguous():
             self.given_strided.add(func)
         line = f"{frame.f_globals['__name__']}:{frame.f_lineno} {func}"

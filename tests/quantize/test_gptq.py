@@ -6,6 +6,7 @@ import torch
 from mlx_assay.checkpoint import LazyTensor
 from mlx_assay.kernels import missing_kernels
 from mlx_assay.quantize import grids
+from mlx_assay.quantize.admm import Spectrum, refine
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.workspace import Workspace, kept_tensors
 from mlx_assay.quantize.gptq import Cholesky, round_weights
@@ -104,3 +105,50 @@ def test_mlx_reads_back_the_values_that_were_chosen(bits, tmp_path):
     stored = (part.astype(mx.bfloat16).astype(mx.float32) for part in (scales, biases))
     values = mx.dequantize(codes, *stored, group_size=32, bits=bits)
     np.testing.assert_allclose(values, rounded.values(), atol=1e-6)
+
+
+def test_a_spectrum_is_its_matrix_up_to_a_factor(monkeypatch):
+    monkeypatch.setattr("mlx_assay.quantize.admm.narrowed", lambda values: values)
+    matrix = correlated(2, 96, 1) + 0.1 * torch.eye(96)
+    units, values, vectors = Spectrum.of(Cholesky.of(matrix, 32))
+    rebuilt = units[..., None] * (vectors * values[:, None] @ vectors.mT) * units[:, None]
+    torch.testing.assert_close(rebuilt / rebuilt[:, :1, :1], matrix / matrix[:, :1, :1], atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(values.log().mean(-1), torch.zeros(2), atol=1e-3, rtol=0)
+
+
+def before_and_after_admm(source, inputs, outputs, width, dtype, steps):
+    factors = Cholesky.of(inputs, width.group_size), None if outputs is None else Cholesky.of(outputs)
+    start = round_weights(source, *factors, width, dtype)
+    spectra = (each and Spectrum.of(each) for each in factors)
+    return start, refine(source, start, *spectra, width, dtype, steps)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [(Width(2, 32), torch.float32), (Width(3), torch.bfloat16), (Width(4, 128), torch.float16)],
+)
+@pytest.mark.parametrize("runs", [0, 2])
+def test_admm_loses_less_than_gptq_on_grids_that_mlx_can_store(width, dtype, runs):
+    source, inputs = weights(2, 64, 256), correlated(2, 256, 1) + 5 * torch.eye(256)
+    outputs = correlated(2 * runs, 32, 2) + torch.eye(32) if runs else None
+    start, refined = before_and_after_admm(source, inputs, outputs, width, dtype, 100)
+
+    def loss(result):
+        errors = result.values() - source
+        pulled = errors @ inputs
+        return (errors * (outputs @ pulled.view(4, 32, -1) if runs else pulled).view_as(errors)).sum((1, 2))
+
+    assert (loss(refined) < 0.96 * loss(start)).all()
+    assert refined.codes.dtype == torch.uint8 and refined.codes.max() == 2**width.bits - 1
+    assert all(torch.equal(part, part.to(dtype).float()) for part in refined[1:])
+
+
+def test_rows_that_admm_cannot_better_keep_their_codes():
+    source, inputs = weights(1, 64, 128), correlated(1, 128, 1)
+    source[0, 0], source[0, 1, :64], source[0, 2, 5] = 0, 0.5, 3e4
+    # With so few steps the codes do not settle.
+    start, refined = before_and_after_admm(source, inputs, None, Width(3), torch.float16, 1)
+    errors = torch.cat([start.values(), refined.values()]) - source
+    before, after = (errors @ inputs * errors).sum(-1)
+    assert (after <= 1.02 * before).all() and (after == before).sum() > 8
+    assert not refined.values()[0, 0].any()

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from mlx_assay.models.family import block_number
+from mlx_assay.quantize.calibration.effort import Effort
 from mlx_assay.quantize.calibration.matmuls import narrowed
 from mlx_assay.quantize.calibration.target import Target
 from mlx_assay.quantize.calibration.text import WINDOW
-from mlx_assay.quantize.effort import Effort
 from mlx_assay.quantize.gptq import Cholesky, round_weights
+from mlx_assay.quantize.hessian import MAX_CHUNK
 from mlx_assay.quantize.width import Width
 
 # In forward passes of the blocks: one pass with its Hessians, the two forward passes, and the backward one.
@@ -22,6 +23,10 @@ _MEASURING = 5.0
 _PRODUCT_SHARE = 0.65
 # Reading, factoring and storing a weight, as a multiple of rounding it: with one pass, and with three.
 _HANDLING = 2.5, 4.0
+# A step of ADMM takes four products, and its other work lasts as long as this many of their operations.
+_STEP_OPERATIONS = 2000
+# An eigendecomposition, in operations of a product for each cubed dimension.
+_DECOMPOSING = 20
 _PROBE = 512
 
 
@@ -42,11 +47,16 @@ def expected_seconds(
     operations = rounded = 0.0
     for target in targets:
         experts, height, width = target.shape
-        uses = passes if block_number(target.name) is not None else 2 * effort.backward_share
+        is_table = block_number(target.name) is None
+        uses = 2 * effort.backward_share if is_table else passes
         operations += 2 * uses * tokens * min(experts, routed or experts) * height * width
         if target.width:
             rounded += experts * height * width
             operations += (5 if is_thorough else 1) * experts * height * width * max(0, width - _PROBE)
+            if steps := effort.table_steps * effort.table_share if is_table else effort.block_steps:
+                sides = width if is_table else width + min(height, MAX_CHUNK)
+                operations += experts * steps * height * width * (4 * sides + _STEP_OPERATIONS)
+                operations += experts * _DECOMPOSING * width**3
     return operations * per_operation / _PRODUCT_SHARE + rounded * per_weight
 
 

@@ -16,6 +16,12 @@ class Effort(NamedTuple):
     """The ranges that are then tried with error feedback."""
     row_blocks: tuple[float, ...] = (1 / 32, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
     """Where the blocks of rows end. The first are small, because a few directions of G outweigh the rest."""
+    block_steps: int = 0
+    """The steps of ADMM that follow GPTQ, for a weight in a block."""
+    table_steps: int = 0
+    """The same for the embedding and the head."""
+    table_share: float = 0
+    """The share of their rows that take those steps. A few frequent tokens bear most of the loss."""
     basis_windows: int = 0
     """The windows that a new basis is chosen on. With none, the source's basis stays."""
     output_floor: float = 0
@@ -28,7 +34,17 @@ class Effort(NamedTuple):
 
 
 LOW = Effort(windows=32, length=128, backward_share=0, clips=3, finalists=2)
-NORMAL = Effort(windows=None, length=None, backward_share=0.35, clips=5, finalists=6)
-_MANY_BLOCKS = tuple((end / 24) ** 1.5 for end in range(1, 25))
-HIGH = NORMAL._replace(backward_share=1, clips=7, finalists=12, row_blocks=_MANY_BLOCKS, basis_windows=8)
+NORMAL = Effort(
+    windows=None, length=None, backward_share=0.35, clips=5, finalists=6, table_steps=60, table_share=1 / 8
+)
+HIGH = NORMAL._replace(
+    backward_share=1,
+    clips=7,
+    finalists=12,
+    row_blocks=tuple((end / 24) ** 1.5 for end in range(1, 25)),
+    block_steps=200,
+    table_steps=300,
+    table_share=1 / 2,
+    basis_windows=8,
+)
 EFFORTS = {"low": LOW, "normal": NORMAL, "high": HIGH}
