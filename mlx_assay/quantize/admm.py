@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mlx_assay.quantize.calibration.matmuls import narrowed
-from mlx_assay.quantize.calibration.target import Rounded
+from mlx_assay.quantize.calibration.target import Rounded, slabs
 from mlx_assay.quantize.gptq import Cholesky
 from mlx_assay.quantize.grids import places_on
 from mlx_assay.quantize.width import Width
@@ -52,12 +52,16 @@ class Spectrum(NamedTuple):
         )
         return cls(units, values, narrowed(vectors))
 
+    def of_runs(self, stack: int, runs: slice) -> "Spectrum":
+        """Of a G that has a matrix for each run of rows in each of `stack` weights."""
+        return Spectrum(*(part.unflatten(0, (stack, -1))[:, runs].flatten(0, 1) for part in self))
+
 
 class _Loss:
     """`tr(G ΔW H ΔWᵀ)`, in the basis where it is a weighted sum of squares."""
 
     def __init__(self, inputs: Spectrum, outputs: Spectrum | None) -> None:
-        self._inputs, self._outputs = inputs, outputs
+        self.inputs, self._outputs = inputs, outputs
         self._units, self._curvatures = inputs.units[:, None], inputs.values[:, None]
         if outputs is not None:
             stack = len(inputs.units)
@@ -76,10 +80,10 @@ class _Loss:
     def least_near(self, errors: Tensor, penalty: float) -> Tensor:
         """The errors whose loss, with the penalty on their squared distance from these, is least."""
         turned = self._mixed(self._turned(errors).div_(self._curvatures / penalty + 1), back=True)
-        return (turned @ self._inputs.vectors.mT) / self._units
+        return (turned @ self.inputs.vectors.mT) / self._units
 
     def _turned(self, errors: Tensor) -> Tensor:
-        return self._mixed(narrowed(errors * self._units) @ self._inputs.vectors, back=False)
+        return self._mixed(narrowed(errors * self._units) @ self.inputs.vectors, back=False)
 
     def _mixed(self, rows: Tensor, *, back: bool) -> Tensor:
         if self._outputs is None:
@@ -101,11 +105,25 @@ def refine(
 
     `outputs` has one matrix for each equal run of rows.
     """
-    loss, top_code = _Loss(inputs, outputs), 2**width.bits - 1
+    stack, rows, columns = weights.shape
+    size, parts = outputs.units.shape[1] if outputs else 1, []
+    # The runs do not affect each other, and a step holds many arrays as large as the weights that it takes.
+    for runs in slabs(rows // size, stack * size * columns):
+        now = slice(runs.start * size, runs.stop * size)
+        loss = _Loss(inputs, outputs.of_runs(stack, runs) if outputs else None)
+        given = Rounded(*(part[:, now] for part in start))
+        parts.append(_refine_rows(weights[:, now], given, loss, width, dtype, steps))
+    return Rounded(*(torch.cat(part, 1) for part in zip(*parts, strict=True)))
+
+
+def _refine_rows(
+    weights: Tensor, start: Rounded, loss: _Loss, width: Width, dtype: torch.dtype, steps: int
+) -> Rounded:
+    weights, top_code = weights.contiguous(), 2**width.bits - 1
     scales, biases = start.scales[..., None], start.biases[..., None]
-    costs = inputs.units.square().view(len(weights), 1, -1, width.group_size)
+    costs = loss.inputs.units.square().view(len(weights), 1, -1, width.group_size)
     costs = costs / costs.sum(-1, keepdim=True)
-    point = weights.clone(memory_format=torch.contiguous_format)
+    point = weights.clone()
     groups = point.unflatten(-1, (-1, width.group_size))
     closing = np.geomspace(_SETTLED, _LAST, _CLOSING_STEPS)
     for penalty in (*np.geomspace(_FIRST, _SETTLED, steps), *closing):

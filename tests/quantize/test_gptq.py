@@ -128,7 +128,9 @@ def before_and_after_admm(source, inputs, outputs, width, dtype, steps):
     [(Width(2, 32), torch.float32), (Width(3), torch.bfloat16), (Width(4, 128), torch.float16)],
 )
 @pytest.mark.parametrize("runs", [0, 2])
-def test_admm_loses_less_than_gptq_on_grids_that_mlx_can_store(width, dtype, runs):
+def test_admm_loses_less_than_gptq_on_grids_that_mlx_can_store(width, dtype, runs, monkeypatch):
+    # As with a large weight, the rows are taken a part at a time.
+    monkeypatch.setattr("mlx_assay.quantize.calibration.target._SLAB", 2 * 32 * 256)
     source, inputs = weights(2, 64, 256), correlated(2, 256, 1) + 5 * torch.eye(256)
     outputs = correlated(2 * runs, 32, 2) + torch.eye(32) if runs else None
     start, refined = before_and_after_admm(source, inputs, outputs, width, dtype, 100)
