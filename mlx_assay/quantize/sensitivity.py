@@ -16,6 +16,7 @@ from torch import Tensor
 from mlx_assay.devices.torch_operations import spot_checks
 from mlx_assay.errors import InputError
 from mlx_assay.kernels import expand_packed
+from mlx_assay.quantize.calibration.effort import FITTED
 from mlx_assay.quantize.calibration.replay import Examples, Replay
 from mlx_assay.quantize.calibration.target import Target, in_layer, slabs
 from mlx_assay.quantize.calibration.workspace import Workspace
@@ -30,9 +31,7 @@ Sensitivity = dict[str, dict[str, float]]
 
 _FORWARD = 0.25
 _SAMPLED_ROWS, _SAMPLED_WEIGHTS = 64, 1 << 17
-# These three were measured on SmolLM2-135M.
-# By bits: the loss on a searched grid, as a share of uniform noise's. Few bits clip most.
-_FITTED = {2: 0.38, 3: 0.53, 4: 0.6, 5: 0.63, 6: 0.64, 8: 0.64}
+# These two were measured on SmolLM2-135M.
 # What is left of a block's error once later weights have been fitted to make up for it. The head has none.
 _UNCORRECTED = 0.75
 # Errors in a block multiply each other, so a loss grows faster than the squared step: by this, times that.
@@ -92,7 +91,7 @@ def _sensitivity(factors: Factors, device: torch.device) -> Sensitivity:
     for method, noise in zip(fitted, noises[1:].sum(-1).tolist(), strict=True):
         share = 1 if is_table or method == "low" else _UNCORRECTED
         losses[method] = [
-            share * _FITTED[width.bits] * noise[sizes.index(width.group_size)] / _top(width) ** 2
+            share * FITTED[width.bits] * noise[sizes.index(width.group_size)] / _top(width) ** 2
             for width in widths
         ]
     return {

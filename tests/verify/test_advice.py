@@ -1,3 +1,6 @@
+import inspect
+import textwrap
+
 import pytest
 import safetensors.torch
 
@@ -62,3 +65,17 @@ def test_a_record_cannot_grant_trust_and_a_fair_folder_is_not_green(tmp_path):
     assert report.passed and not report.is_good
     assert report.advice and not any("--trust-remote-code" in each.flags for each in report.advice)
     assert '<div class="note warning"><p><b>Passed.' in (folder / "parity.html").read_text()
+
+
+def test_weights_that_made_up_for_each_other_are_one_cause(tmp_path):
+    source = tiny.save_model(tmp_path / "source", num_hidden_layers=4)
+    (text := tmp_path / "text.txt").write_text(inspect.getsource(textwrap)[:4000])
+    folder = convert(source, tmp_path / "out", bits=2, rules=["up_proj=3"], effort="normal", calibration=text)
+    report = verify(folder.folder)
+    names = [each.name for each in report.loss_shares]
+    assert names[0] == "the layers" and "attention" not in names
+    advice = report.advice[0]
+    # Some of the layers' weights have 3 bits, so 2 would be a step down.
+    assert advice.flags[advice.flags.index("--bits") + 1] != "2"
+    tiny.run("convert", source, *advice.flags, "--calibration", text, "-o", tmp_path / "better")
+    assert read_report(tmp_path / "better").as_run.kl == pytest.approx(advice.kl, rel=0.25)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+FITTED = {2: 0.38, 3: 0.53, 4: 0.6, 5: 0.63, 6: 0.64, 8: 0.64}
+"""By bits: the loss on a searched grid in SmolLM2-135M, as a share of uniform noise's. Few bits clip most."""
+
 
 class Effort(NamedTuple):
     windows: int | None

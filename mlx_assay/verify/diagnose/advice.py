@@ -11,6 +11,7 @@ from mlx_assay.convert.plan import Plan, file_bytes
 from mlx_assay.convert.record import RECORD
 from mlx_assay.errors import InputError
 from mlx_assay.log import logger, progress
+from mlx_assay.quantize.calibration.effort import FITTED
 from mlx_assay.quantize.width import AFFINE_BITS
 from mlx_assay.verify.context import Context
 from mlx_assay.verify.diagnose.causes import Cause, Sample, find_causes, rounding, rounding_by
@@ -74,8 +75,9 @@ class _Adviser:
             self.trial = Sample(context, _TRIAL_TOKENS)
         is_known = read == context.read and not self.needs_float32
         start = max(search.as_run() - self.floor, 0) if is_known else search.kl(read)
-        scale = self._scale(search)
-        self.causes = [cause._replace(kl=cause.kl * scale) for cause in find_causes(search, read, start)]
+        is_entangled = self.is_calibrated and self.recorded.get("effort") != "low"
+        causes, scale = find_causes(search, read, start, is_entangled=is_entangled), self._scale(search)
+        self.causes = [cause._replace(kl=cause.kl * scale) for cause in causes]
 
     def _scale(self, sample: Sample) -> float:
         """From a sample's KL to the whole text's, as the folder's own two figures stand to each other."""
@@ -157,13 +159,17 @@ class _Adviser:
         if not sized:
             return [(bits, 0, 0) for bits in AFFINE_BITS]
         count = sum(size for size, _ in sized)
-        noise = sum(size * _noise(bits) for size, bits in sized) / count
-        fewest = sum(size * bits for size, bits in sized) // count
+        # A budget gives few bits where they cost little, so the narrowest weights must not outweigh the rest.
+        noise = math.prod(self._noise(bits) ** (size / count) for size, bits in sized)
+        fewest = sum(size * bits for size, bits in sized) / count
         return [
-            (bits, cause.kl * _noise(bits) / noise, count * (bits + 0.5))
+            (bits, cause.kl * self._noise(bits) / noise, count * (bits + 0.5))
             for bits in AFFINE_BITS
             if bits >= fewest
         ]
+
+    def _noise(self, bits: int) -> float:
+        return (FITTED[bits] if self.is_calibrated else 1) / (2**bits - 1) ** 2
 
     def _steady(self, mixes: list[Mix]) -> list[Mix]:
         """What calibration does for a few modules that cause most of the loss cannot be foreseen."""
@@ -211,10 +217,6 @@ def recorded_options(context: Context) -> Options:
         return replace(Options(**recorded or {}), trust_remote_code=context.options.trust_remote_code)
     except TypeError as error:
         raise InputError(f"{RECORD} has options that this version does not know.") from error
-
-
-def _noise(bits: int) -> float:
-    return 1 / (2**bits - 1) ** 2
 
 
 def _patterns(names: list[str]) -> list[str]:

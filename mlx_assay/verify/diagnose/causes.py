@@ -90,8 +90,12 @@ def rounding_by(context: Context, plan: Plan) -> Read:
     return rounding(context, widths, FLOAT_DTYPES[plan.config["dtype"]])
 
 
-def find_causes(sample: Sample, read: Read, start: float) -> list[Cause]:
-    """Groups that hold each quantized weight once. With `read`'s weights, the sample's KL is `start`."""
+def find_causes(sample: Sample, read: Read, start: float, *, is_entangled: bool) -> list[Cause]:
+    """Groups that hold each quantized weight once. With `read`'s weights, the sample's KL is `start`.
+
+    Entangled weights make up for the errors before them. Attention that gets the source's values back then
+    stops doing so for the MLPs, and would seem to lose nothing, so the two are not told apart.
+    """
     context = sample.context
     left = [name for name, parameter in context.parameters.items() if parameter.width]
     causes: list[Cause] = []
@@ -114,7 +118,10 @@ def find_causes(sample: Sample, read: Read, start: float) -> list[Cause]:
 
     if ends := with_role("embedding", "head"):
         roles, after = [role for role in ("embedding", "head") if with_role(role)], kl_without(ends)
-        if len(roles) > 1 and start - after > _NOTABLE_SHARE * start:
+        if is_entangled:
+            # Restored, they seem to lose too little, and alone too much. The mean is their Shapley value.
+            after = max((after + start - kl_without(set(left).difference(ends))) / 2, 0)
+        elif len(roles) > 1 and start - after > _NOTABLE_SHARE * start:
             take(
                 Cause(_WORDS["embedding"], [roles.pop(0)], with_role("embedding")),
                 kl_without(with_role("embedding")),
@@ -125,6 +132,8 @@ def find_causes(sample: Sample, read: Read, start: float) -> list[Cause]:
     if (names := suspects.worst()) and start - (after := kl_without(names)) > _NOTABLE_SHARE * start:
         modules = [module_of(name) for name in names]
         take(Cause(" and ".join(modules), modules, names), after)
+    if is_entangled:
+        return [*causes, Cause("the layers", [], left, start)]
     if names := with_role("attention"):
         take(Cause(_WORDS["attention"], ["attention"], names), kl_without(names))
     words = "the experts" if with_role("expert") else "the MLPs" if with_role("other") else "the rest"
